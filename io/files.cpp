@@ -1,0 +1,42 @@
+#include "io/files.hpp"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <sstream>
+
+#include "kernels/errors.hpp"
+
+namespace dpo {
+
+std::string read_text(const std::filesystem::path& path) {
+  std::ifstream file(path, std::ios::binary);
+  if (!file || std::filesystem::is_directory(path)) {
+    throw InputError(fmt::format("{}: cannot be read ({}). Check the path and its permissions.", path.string(),
+                                 std::strerror(file ? EISDIR : errno)));
+  }
+  std::ostringstream stream;
+  stream << file.rdbuf();
+  std::string text = std::move(stream).str();
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  return text;
+}
+
+void write_atomically(const std::filesystem::path& path, std::string_view bytes) {
+  const std::filesystem::path draft = fmt::format("{}.{}.partial", path.string(), getpid());
+  std::ofstream file(draft, std::ios::binary);
+  file.write(bytes.data(), static_cast<std::streamsize>(bytes.size()));
+  file.close();
+  if (!file) {
+    const std::string cause = std::strerror(errno);
+    std::error_code ignored;
+    std::filesystem::remove(draft, ignored);
+    throw std::runtime_error(fmt::format("{}: cannot be written ({})", path.string(), cause));
+  }
+  std::filesystem::rename(draft, path);
+}
+
+}  // namespace dpo

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kernels/dtype.hpp"
+
+namespace dpo {
+
+struct TensorHeader {
+  std::string name;
+  DType type = DType::float32;
+  std::vector<std::int64_t> shape;
+
+  [[nodiscard]] std::int64_t elements() const;
+};
+
+/// The tensors of a checkpoint. Opening reads and checks headers only, and throws InputError for a bad file.
+class TensorFiles {
+ public:
+  /// `model.safetensors`, or the shards that `model.safetensors.index.json` names.
+  static TensorFiles open_model(const std::filesystem::path& folder);
+  static TensorFiles open_file(const std::filesystem::path& file);
+
+  [[nodiscard]] std::vector<std::string> names() const;
+  /// Null if there is no such tensor. Throws InputError if its element type is not a DType.
+  [[nodiscard]] const TensorHeader* find(const std::string& name) const;
+  [[nodiscard]] const std::filesystem::path& file_of(const std::string& name) const;
+  /// Fills `out` from byte `offset` of the tensor. Safe to call from several threads.
+  void read(const std::string& name, std::int64_t offset, std::span<std::byte> out) const;
+
+ private:
+  struct Index;
+  std::shared_ptr<const Index> index_;
+};
+
+/// Streams tensors to disk, in the order of `headers`. Nothing has its final name before finish().
+class TensorWriter {
+ public:
+  /// `STEM.safetensors` in `folder`, or numbered shards and an index when the tensors exceed `shard_bytes`.
+  TensorWriter(const std::filesystem::path& folder, const std::string& stem, std::vector<TensorHeader> headers,
+               std::int64_t shard_bytes);
+  ~TensorWriter();
+
+  /// The next bytes; pieces need not end where tensors do.
+  void append(std::span<const std::byte> bytes);
+  void finish();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace dpo

@@ -1,0 +1,1 @@
+dpo_room(dpo_kernels .)

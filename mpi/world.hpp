@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace dpo {
+
+/// The ranks of this job. There is one in a process; without a launcher it has one rank.
+/// Every call but the plain accessors and fail() is collective.
+class World {
+ public:
+  World();
+  ~World();
+  World(const World&) = delete;
+  World& operator=(const World&) = delete;
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] bool leads() const { return rank_ == 0; }
+  [[nodiscard]] int rank_in_node() const { return rank_in_node_; }
+  [[nodiscard]] int ranks_in_node() const { return ranks_in_node_; }
+  [[nodiscard]] int nodes() const { return nodes_; }
+  /// This rank's share of the cores that the job was granted; at least 1.
+  [[nodiscard]] int threads() const { return threads_; }
+
+  /// Adds element by element; every rank gets the same bits.
+  void sum(std::span<double> values) const;
+  [[nodiscard]] std::int64_t min(std::int64_t value) const;
+  [[nodiscard]] std::int64_t max(std::int64_t value) const { return -min(-value); }
+  /// Gives every rank the bytes of rank `root`. Any size.
+  void broadcast(std::string& bytes, int root = 0) const;
+  /// Every rank's bytes, in rank order. Any size.
+  [[nodiscard]] std::vector<std::string> all_gather(std::string_view bytes) const;
+
+  /// Runs `work`, which makes no collective call. If it throws on any rank, the lowest such rank's error is
+  /// thrown on all of them.
+  void together(const std::function<void()>& work) const;
+  /// The same, with `work` run by rank 0 alone.
+  void on_leader(const std::function<void()>& work) const;
+
+  /// Prints `message` once for the job. Returns if every rank has failed; else ends all ranks with `exit_code`.
+  void fail(std::string_view message, int exit_code) const;
+
+ private:
+  struct Communicators;
+  std::unique_ptr<Communicators> communicators_;
+  int rank_ = 0;
+  int size_ = 1;
+  int rank_in_node_ = 0;
+  int ranks_in_node_ = 1;
+  int nodes_ = 1;
+  int threads_ = 1;
+};
+
+}  // namespace dpo

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace dpo {
+
+/// Every option, under the name of its YAML key and flag. An empty optional is `auto` or "not set".
+/// The table in this room gives each one's meaning and limits.
+struct Options {
+  // Model
+  std::string model_name_or_path;
+  std::string model_revision = "main";
+  std::string tokenizer_name_or_path;
+  std::string ref_model_name_or_path;
+  std::string ref_quantization = "same";
+  std::string dtype = "float32";
+  bool bf16 = true;
+  bool fp16 = false;
+  bool random_weights = false;
+
+  // LoRA
+  bool use_peft = false;
+  std::int64_t lora_r = 16;
+  double lora_alpha = 32;
+  double lora_dropout = 0.05;
+  std::vector<std::string> lora_target_modules;
+  bool use_rslora = false;
+  bool disable_dropout = true;
+  std::string adapter_name_or_path;
+
+  // Data
+  std::string dataset_name;
+  std::string eval_dataset_name;
+  std::string chat_template;
+  std::optional<std::int64_t> max_length = 1024;
+  std::string truncation_mode = "keep_start";
+  std::string token_boundary = "lossless";
+  bool shuffle = true;
+  std::int64_t seed = 42;
+  std::optional<std::int64_t> data_seed;
+
+  // Objective
+  std::vector<std::string> loss_type = {"sigmoid"};
+  double beta = 0.1;
+
+  // Steps
+  std::int64_t per_device_train_batch_size = 8;
+  std::int64_t gradient_accumulation_steps = 1;
+  std::optional<std::int64_t> global_batch_size;
+  double num_train_epochs = 3;
+  std::int64_t max_steps = -1;
+
+  // Optimizer
+  double learning_rate = 1e-6;
+  std::string lr_scheduler_type = "linear";
+  double warmup_steps = 0;
+  double weight_decay = 0;
+  double adam_beta1 = 0.9;
+  double adam_beta2 = 0.999;
+  double adam_epsilon = 1e-8;
+  double max_grad_norm = 1;
+
+  // Layout
+  std::string device = "auto";
+  std::optional<std::int64_t> zero_stage;
+  std::optional<bool> gradient_checkpointing;
+  std::optional<bool> precompute_ref_log_probs;
+  std::optional<double> gpu_memory_gib;
+  std::optional<double> host_memory_gib;
+  std::optional<std::int64_t> wave_tokens;
+  bool share_gpus = false;
+
+  // Output
+  std::string output_dir = "trainer_output";
+  bool overwrite_output_dir = false;
+  std::string export_dtype;
+  std::string cache_dir;
+  double logging_steps = 10;
+  std::string eval_strategy = "no";
+  std::optional<double> eval_steps;
+  bool eval_on_start = false;
+  bool json = false;
+
+  // bench
+  std::string lengths;
+  std::optional<std::int64_t> pairs;
+};
+
+}  // namespace dpo

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "src/model/architecture.hpp"
+
+namespace dpo {
+
+/// The linear modules of a decoder layer.
+enum class Projection : std::uint8_t { q, k, v, o, gate, up, down };
+constexpr int kProjections = 7;
+
+/// Such as "model.layers.3.self_attn.q_proj".
+std::string module_name(std::int64_t layer, Projection projection);
+
+/// A LoRA adapter's settings, as in PEFT's `adapter_config.json`.
+struct Adapter {
+  std::int64_t rank = 0;
+  double alpha = 0;
+  double dropout = 0;
+  bool rank_stabilized = false;
+  std::vector<std::array<bool, kProjections>> targets;  ///< [layers]
+
+  /// alpha / rank, or alpha / sqrt(rank) if rank-stabilized.
+  [[nodiscard]] float scale() const;
+};
+
+/// The modules that PEFT would adapt for these names: suffixes, one regular expression, "all-linear", or none for the
+/// family's default. Names that match nothing go to `notes`; if none matches, throws InputError.
+std::vector<std::array<bool, kProjections>> match_targets(const Architecture& architecture,
+                                                          const std::vector<std::string>& names,
+                                                          std::vector<std::string>& notes);
+
+/// Reads `adapter_config.json` in `folder`. Throws InputError for any setting that is not honoured.
+Adapter read_adapter(const std::filesystem::path& folder, const Architecture& architecture);
+
+void write_adapter_config(const std::filesystem::path& folder, const Adapter& adapter, const std::string& base_model);
+
+}  // namespace dpo

@@ -1,0 +1,28 @@
+find_package(GTest REQUIRED)
+
+dpo_room(dpo_test_support support PUBLIC dpo_io GTest::gtest GTest::gmock)
+target_compile_definitions(dpo_test_support PRIVATE
+  DPO_HPC_SOURCE_DIR="${PROJECT_SOURCE_DIR}" DPO_HPC_BINARY_DIR="${PROJECT_BINARY_DIR}")
+
+# dpo_test(NAME FOLDER libraries...): one program from the files in FOLDER, and a CTest entry for each test in it.
+include(GoogleTest)
+function(dpo_test name folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(NOT sources)
+    return()
+  endif()
+  add_executable(${name} ${sources})
+  target_compile_options(${name} PRIVATE -O0) # the libraries do the work; this halves the build
+  target_link_libraries(${name} PRIVATE dpo_test_support GTest::gtest_main ${ARGN})
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES PROPERTIES TIMEOUT 300)
+endfunction()
+
+dpo_test(io_test io dpo_io)
+dpo_test(tokenizer_test io/tokenizer dpo_tokenizer)
+dpo_test(chat_test io/chat dpo_chat)
+dpo_test(hub_test io/hub dpo_hub)
+dpo_test(hdf5_test io/hdf5 dpo_hdf5)
+dpo_test(config_test config dpo_config)
+dpo_test(data_test data dpo_data)
+dpo_test(model_test model dpo_model)
+dpo_test(run_test run dpo_run)
