@@ -7,6 +7,24 @@
 
 namespace dpo {
 
+/// The keys of `lr_scheduler_kwargs`. Each schedule takes some of them, and has its own defaults.
+struct SchedulerKwargs {
+  std::optional<double> num_cycles;
+  std::optional<double> power;
+  std::optional<double> lr_end;
+  std::optional<double> timescale;
+  std::optional<double> min_lr;
+  std::optional<double> min_lr_rate;
+  std::optional<double> warmup_lr_rate;
+  std::optional<double> min_lr_ratio;
+  std::optional<double> num_decay_steps;
+  std::optional<double> num_stable_steps;
+  std::string warmup_type;
+  std::string decay_type;
+
+  bool operator==(const SchedulerKwargs&) const = default;
+};
+
 /// Every option, under the name of its YAML key and flag. An empty optional is `auto` or "not set".
 /// The table in this room gives each one's meaning and limits.
 struct Options {
@@ -35,6 +53,7 @@ struct Options {
   std::string dataset_name;
   std::string eval_dataset_name;
   std::string chat_template;
+  std::string template_date;
   std::optional<std::int64_t> max_length = 1024;
   std::string truncation_mode = "keep_start";
   std::string token_boundary = "lossless";
@@ -56,7 +75,9 @@ struct Options {
   // Optimizer
   double learning_rate = 1e-6;
   std::string lr_scheduler_type = "linear";
+  SchedulerKwargs lr_scheduler_kwargs;
   double warmup_steps = 0;
+  std::optional<double> warmup_ratio;
   double weight_decay = 0;
   double adam_beta1 = 0.9;
   double adam_beta2 = 0.999;
@@ -78,15 +99,23 @@ struct Options {
   bool overwrite_output_dir = false;
   std::string export_dtype;
   std::string cache_dir;
+  std::string logging_strategy = "steps";
   double logging_steps = 10;
+  bool logging_first_step = false;
   std::string eval_strategy = "no";
   std::optional<double> eval_steps;
+  double eval_delay = 0;
   bool eval_on_start = false;
   bool json = false;
 
   // bench
   std::string lengths;
   std::optional<std::int64_t> pairs;
+
+  /// The file that `--config` named, if any. Not an option itself.
+  std::string config;
+
+  bool operator==(const Options&) const = default;
 };
 
 }  // namespace dpo

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "src/config/options.hpp"
+
+namespace dpo {
+
+enum class Command : std::uint8_t { train, inspect, eval, bench, help, version };
+
+struct Invocation {
+  Command command = Command::help;
+  Options options;
+  std::set<std::string> given;     ///< The options that the file or a flag set, and "config" if a file was read.
+  std::vector<std::string> notes;  ///< To be printed once each.
+  std::string help;                ///< The text to print for Command::help.
+};
+
+/// Reads `[COMMAND] [--config FILE] [--flag value ...]`, without the program's name. Flags win over the file.
+/// Throws InputError for a bad option, or if one that the command requires is missing.
+Invocation parse_command_line(std::span<const char* const> arguments);
+
+}  // namespace dpo

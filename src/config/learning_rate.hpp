@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+
+#include "src/config/options.hpp"
+
+namespace dpo {
+
+/// The schedules of Transformers that depend on the step alone.
+class LearningRate {
+ public:
+  /// Throws InputError if `lr_scheduler_kwargs` does not suit `lr_scheduler_type`.
+  LearningRate(const Options& options, std::int64_t total_steps);
+
+  /// `step` counts from 0.
+  [[nodiscard]] double at(std::int64_t step) const;
+
+  struct Curve {
+    double peak;
+    double warmup;
+    double total;
+    SchedulerKwargs kwargs;
+  };
+
+ private:
+  Curve curve_;
+  double (*factor_)(const Curve&, double step);
+};
+
+}  // namespace dpo

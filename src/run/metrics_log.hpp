@@ -1,0 +1,45 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace dpo {
+
+/// `metrics.h5`. The file is always whole: it is written aside and renamed, and takes no lock. Since that copies the
+/// whole log, appending writes only as often as keeps the cost near 1% of the time. Call flush() at the end.
+class MetricsLog {
+ public:
+  static constexpr std::int64_t kFormatVersion = 1;
+
+  explicit MetricsLog(std::filesystem::path file);
+
+  /// One element of `/GROUP/step` and of each `/GROUP/NAME`. A name that a step lacks is NaN there.
+  void append(std::string_view group, std::int64_t step, const std::vector<std::pair<std::string, double>>& values);
+  /// One row of `/ranks/NAME`, which is [step, rank].
+  void append_ranks(std::string_view name, std::span<const double> by_rank);
+  void flush();
+
+ private:
+  struct Group {
+    std::vector<std::int64_t> steps;
+    std::map<std::string, std::vector<double>> series;
+  };
+  struct RankTable {
+    std::size_t ranks = 0;
+    std::vector<double> values;
+  };
+
+  std::filesystem::path file_;
+  std::map<std::string, Group> groups_;
+  std::map<std::string, RankTable> rank_tables_;
+  std::chrono::steady_clock::time_point next_write_;
+};
+
+}  // namespace dpo
