@@ -15,8 +15,20 @@ struct Branch {
   struct Range {
     std::int32_t begin = 0;
     std::int32_t end = 0;
+
+    bool operator==(const Range&) const = default;
   };
   std::vector<Range> scored;
+};
+
+/// A preference pair before truncation.
+struct TokenizedPair {
+  TokenIds prompt_ids;
+  TokenIds chosen_ids;
+  TokenIds rejected_ids;
+  std::int64_t line = 0;
+  std::vector<Branch::Range> chosen_scored;  ///< of `chosen_ids`: all of it, unless it holds others' turns
+  std::vector<Branch::Range> rejected_scored;
 };
 
 /// A preference pair after truncation. The model reads prefix + chosen and prefix + rejected.

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <cstdio>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "io/tokenizer/tokenizer.hpp"
+#include "mpi/world.hpp"
+#include "src/config/options.hpp"
+#include "src/data/pair.hpp"
+
+namespace dpo {
+
+struct Dataset {
+  std::vector<Pair> pairs;                ///< in file order; never empty
+  std::vector<std::string> notes;         ///< what was dropped, cut or odd; each a whole message that names the file
+  std::uint64_t fingerprint = 0;          ///< of the pairs' ids and scored ranges, not of their line numbers
+  std::optional<std::int32_t> end_token;  ///< the special token that ends the scored answers
+};
+
+/// Turns data files into pairs, with one tokenizer and one set of options. Bad input throws InputError.
+class PairSource {
+ public:
+  /// Token ids must be below `vocabulary`, unless that is 0.
+  PairSource(const Options& options, const std::filesystem::path& tokenizer_folder, std::int64_t vocabulary);
+
+  /// Collective: the ranks share the work, and each gets all pairs.
+  [[nodiscard]] Dataset load(const std::string& dataset_name, const World& world) const;
+
+  /// The `inspect` command. Collective; rank 0 prints to `out`. With `json`, the notes go to standard error.
+  void inspect(const std::string& dataset_name, const World& world, std::FILE* out) const;
+
+  [[nodiscard]] const Tokenizer& tokenizer() const { return tokenizer_; }
+
+ private:
+  Options options_;
+  std::filesystem::path tokenizer_folder_;
+  std::int64_t vocabulary_;
+  Tokenizer tokenizer_;
+};
+
+}  // namespace dpo
