@@ -9,6 +9,9 @@
 
 namespace dpo {
 
+/// How bitsandbytes stored the decoder's linear weights.
+enum class StoredQuantization : std::uint8_t { none, int8, nf4, fp4 };
+
 /// A model family and its sizes, as traits that the one decoder reads.
 struct Architecture {
   std::string model_type;
@@ -31,6 +34,8 @@ struct Architecture {
   std::int64_t rope_valid_length = 0;   ///< longest sequence for which those frequencies hold; 0 is any
   float initializer_range = 0.02F;
   DType stored_type = DType::float32;  ///< what config.json says of the checkpoint
+  StoredQuantization stored_quantization = StoredQuantization::none;
+  bool stored_nested = false;  ///< the 4-bit scales are themselves quantized
 };
 
 /// Reads `config.json` in `folder`. Throws InputError for another family, or for any key that would change the
