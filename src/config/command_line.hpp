@@ -10,7 +10,7 @@
 
 namespace dpo {
 
-enum class Command : std::uint8_t { train, inspect, eval, bench, help, version };
+enum class Command : std::uint8_t { train, plan, inspect, reference, eval, bench, help, version };
 
 struct Invocation {
   Command command = Command::help;

@@ -39,6 +39,12 @@ struct Options {
   bool fp16 = false;
   bool random_weights = false;
 
+  // Quantization
+  bool load_in_4bit = false;
+  bool load_in_8bit = false;
+  std::string bnb_4bit_quant_type = "nf4";
+  bool use_bnb_nested_quant = false;
+
   // LoRA
   bool use_peft = false;
   std::int64_t lora_r = 16;
@@ -63,7 +69,17 @@ struct Options {
 
   // Objective
   std::vector<std::string> loss_type = {"sigmoid"};
+  std::vector<double> loss_weights;  ///< Empty, for 1 each, or one for each of `loss_type`.
   double beta = 0.1;
+  double label_smoothing = 0;
+  std::string f_divergence_type = "reverse_kl";
+  double f_alpha_divergence_coef = 0.5;
+  std::optional<double> ld_alpha;
+  bool use_weighting = false;
+  double discopop_tau = 0.05;
+  bool sync_ref_model = false;
+  double ref_model_mixup_alpha = 0.6;
+  std::int64_t ref_model_sync_steps = 512;
 
   // Steps
   std::int64_t per_device_train_batch_size = 8;
@@ -87,6 +103,9 @@ struct Options {
   // Layout
   std::string device = "auto";
   std::optional<std::int64_t> zero_stage;
+  std::optional<bool> offload_optimizer;
+  std::optional<bool> offload_param;
+  std::optional<bool> activation_offloading;
   std::optional<bool> gradient_checkpointing;
   std::optional<bool> precompute_ref_log_probs;
   std::optional<double> gpu_memory_gib;
@@ -107,6 +126,10 @@ struct Options {
   double eval_delay = 0;
   bool eval_on_start = false;
   bool json = false;
+
+  // plan
+  std::optional<std::int64_t> nodes;
+  std::optional<std::int64_t> gpus_per_node;
 
   // bench
   std::string lengths;
