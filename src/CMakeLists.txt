@@ -1,5 +1,5 @@
 dpo_room(dpo_config config PUBLIC dpo_io PRIVATE Boost::program_options PkgConfig::Yaml)
-dpo_room(dpo_model model PUBLIC dpo_io)
+dpo_room(dpo_model model PUBLIC dpo_io PRIVATE PkgConfig::Oniguruma)
 dpo_room(dpo_data data PUBLIC dpo_config dpo_mpi dpo_tokenizer dpo_chat PRIVATE Threads::Threads PkgConfig::XxHash)
 dpo_room(dpo_zero zero PUBLIC dpo_model dpo_mpi)
 dpo_room(dpo_plan plan PUBLIC dpo_data dpo_zero)
