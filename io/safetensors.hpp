@@ -7,6 +7,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "kernels/dtype.hpp"
@@ -19,7 +20,14 @@ struct TensorHeader {
   std::vector<std::int64_t> shape;
 
   [[nodiscard]] std::int64_t elements() const;
+  [[nodiscard]] std::int64_t bytes() const { return elements() * size_of(type); }
 };
+
+/// How a safetensors header spells `type`, such as "BF16".
+std::string_view safetensors_name(DType type);
+
+/// The files that a `*.safetensors.index.json` names, each once. Throws InputError for one outside the index's folder.
+std::vector<std::string> shard_names(const std::filesystem::path& index);
 
 /// The tensors of a checkpoint. Opening reads and checks headers only, and throws InputError for a bad file.
 class TensorFiles {
@@ -28,6 +36,7 @@ class TensorFiles {
   static TensorFiles open_model(const std::filesystem::path& folder);
   static TensorFiles open_file(const std::filesystem::path& file);
 
+  /// In alphabetical order.
   [[nodiscard]] std::vector<std::string> names() const;
   /// Null if there is no such tensor. Throws InputError if its element type is not a DType.
   [[nodiscard]] const TensorHeader* find(const std::string& name) const;
@@ -50,6 +59,7 @@ class TensorWriter {
 
   /// The next bytes; pieces need not end where tensors do.
   void append(std::span<const std::byte> bytes);
+  /// Also removes what an earlier checkpoint of that stem left in the folder.
   void finish();
 
  private:

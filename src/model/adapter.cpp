@@ -1,0 +1,283 @@
+#include "src/model/adapter.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <oniguruma.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+#include <functional>
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <string_view>
+
+#include "io/files.hpp"
+#include "io/json.hpp"
+#include "kernels/errors.hpp"
+#include "src/model/config_file.hpp"
+
+namespace dpo {
+namespace {
+
+using Targets = std::vector<std::array<bool, kProjections>>;
+using Names = std::vector<std::string>;
+/// Says whether a module, given by its full name, is meant.
+using Selector = std::function<bool(const std::string&)>;
+
+constexpr std::int64_t kLargestRank = 1 << 16;
+
+constexpr std::array<std::string_view, kProjections> kModules{
+    "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj",
+    "mlp.gate_proj",    "mlp.up_proj",      "mlp.down_proj"};
+
+/// Keys that are honoured, or that cannot change what a saved adapter computes. Any other must be off: PEFT's variants
+/// are opt-in, so this also refuses those of later versions.
+constexpr auto kAcceptedKeys = std::to_array<std::string_view>({"auto_mapping",
+                                                                "base_model_name_or_path",
+                                                                "bias",
+                                                                "corda_config",
+                                                                "ensure_weight_tying",
+                                                                "eva_config",
+                                                                "exclude_modules",
+                                                                "fan_in_fan_out",
+                                                                "inference_mode",
+                                                                "init_lora_weights",
+                                                                "layers_pattern",
+                                                                "layers_to_transform",
+                                                                "loftq_config",
+                                                                "lora_alpha",
+                                                                "lora_dropout",
+                                                                "megatron_core",
+                                                                "peft_type",
+                                                                "peft_version",
+                                                                "qalora_group_size",
+                                                                "r",
+                                                                "revision",
+                                                                "runtime_config",
+                                                                "target_modules",
+                                                                "task_type",
+                                                                "use_rslora"});
+
+std::string_view short_name(int projection) { return kModules[projection].substr(kModules[projection].find('.') + 1); }
+
+bool has_suffix(const std::string& module, const std::string& name) {
+  return module == name || module.ends_with("." + name);
+}
+
+Selector by_suffixes(const Names& names) {
+  return [names](const std::string& module) {
+    return std::any_of(names.begin(), names.end(), [&](const std::string& name) { return has_suffix(module, name); });
+  };
+}
+
+/// Python's `re.fullmatch`.
+Selector by_pattern(const std::string& pattern, const std::string& place) {
+  OnigEncoding encoding = ONIG_ENCODING_UTF8;
+  onig_initialize(&encoding, 1);
+  const auto refuse = [pattern, place](int status, OnigErrorInfo* details) {
+    std::array<OnigUChar, ONIG_MAX_ERROR_MESSAGE_LEN> cause{};
+    onig_error_code_to_str(cause.data(), status, details);
+    throw InputError(fmt::format("{}: '{}' is not a usable regular expression ({}). Correct it, or list module names.",
+                                 place, pattern, reinterpret_cast<const char*>(cause.data())));
+  };
+  const std::string anchored = "(?:" + pattern + ")$";
+  const auto* source = reinterpret_cast<const OnigUChar*>(anchored.data());
+  OnigRegex compiled = nullptr;
+  OnigErrorInfo details{};
+  const int status =
+      onig_new(&compiled, source, source + anchored.size(), ONIG_OPTION_NONE, encoding, ONIG_SYNTAX_PYTHON, &details);
+  if (status != ONIG_NORMAL) refuse(status, &details);
+  return [regex = std::shared_ptr<OnigRegexType>(compiled, onig_free), refuse](const std::string& module) {
+    const auto* text = reinterpret_cast<const OnigUChar*>(module.data());
+    const int length = onig_match(regex.get(), text, text + module.size(), text, nullptr, ONIG_OPTION_NONE);
+    if (length < ONIG_MISMATCH) refuse(length, nullptr);  // the limit on backtracking
+    return length >= 0;
+  };
+}
+
+bool is_all_linear(std::string name) {
+  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return name == "all-linear";
+}
+
+Selector all_linear() { return by_suffixes(Names(kModules.begin(), kModules.end())); }
+
+/// PEFT's default for each supported family.
+Selector default_targets() { return by_suffixes({"q_proj", "v_proj"}); }
+
+/// The modules that are not a layer's projections.
+Names other_modules(const Architecture& architecture) {
+  Names modules{"lm_head", "model.embed_tokens", "model.norm"};
+  Names parts{"self_attn", "mlp", "input_layernorm", "post_attention_layernorm"};
+  if (architecture.qk_norm) parts.insert(parts.end(), {"self_attn.q_norm", "self_attn.k_norm"});
+  for (std::int64_t layer = 0; layer < architecture.layers; ++layer) {
+    for (const std::string& part : parts) modules.push_back(fmt::format("model.layers.{}.{}", layer, part));
+  }
+  return modules;
+}
+
+Targets select(const Architecture& architecture, const Selector& is_meant) {
+  Targets targets(architecture.layers);
+  for (std::int64_t layer = 0; layer < architecture.layers; ++layer) {
+    for (int p = 0; p < kProjections; ++p) targets[layer][p] = is_meant(module_name(layer, static_cast<Projection>(p)));
+  }
+  return targets;
+}
+
+bool is_empty(const Targets& targets) { return targets == Targets(targets.size()); }
+
+Targets select_or_refuse(const Architecture& architecture, const Selector& is_meant, const std::string& place,
+                         const Names& names) {
+  constexpr std::string_view kRemedy =
+      "Choose among q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj and down_proj, or all-linear.";
+  for (const std::string& module : other_modules(architecture)) {
+    if (is_meant(module))
+      throw InputError(fmt::format("{}: LoRA on '{}' is not supported. {}", place, module, kRemedy));
+  }
+  Targets targets = select(architecture, is_meant);
+  if (is_empty(targets)) {
+    throw InputError(
+        fmt::format("{}: no module of the model matches '{}'. {}", place, fmt::join(names, "', '"), kRemedy));
+  }
+  return targets;
+}
+
+/// A string is a regular expression, and a list holds suffixes.
+Selector read_selector(const ConfigFile& config, const std::string& key) {
+  const Names names = config.texts(key);
+  return config.is_text(key) ? by_pattern(names.front(), config.place(key)) : by_suffixes(names);
+}
+
+/// `layers_to_transform` narrows suffixes, but not a module that is named in full.
+Selector within_layers(const ConfigFile& config, const Selector& is_named) {
+  Names prefixes;
+  for (const std::int64_t layer : config.integers("layers_to_transform")) {
+    prefixes.push_back(fmt::format("model.layers.{}.", layer));
+  }
+  if (prefixes.empty()) return is_named;
+  if (config.is_text("target_modules")) {
+    config.refuse("layers_to_transform", "and PEFT allows that only with a list of target_modules. Correct the file.");
+  }
+  const Names lists = config.texts("layers_pattern");
+  if (config.is_set("layers_pattern") && std::find(lists.begin(), lists.end(), "layers") == lists.end()) {
+    config.refuse("layers_pattern", "but this model's list of layers is called 'layers'. Use an adapter made for it.");
+  }
+  return [prefixes, is_named, names = config.texts("target_modules")](const std::string& module) {
+    const auto holds_module = [&](const std::string& prefix) { return module.starts_with(prefix); };
+    return std::find(names.begin(), names.end(), module) != names.end() ||
+           (is_named(module) && std::any_of(prefixes.begin(), prefixes.end(), holds_module));
+  };
+}
+
+Targets read_targets(const ConfigFile& config, const Architecture& architecture) {
+  const std::string key = "target_modules";
+  const Names names = config.texts(key);
+  const Selector is_named =
+      within_layers(config, names.empty()                                         ? default_targets()
+                            : config.is_text(key) && is_all_linear(names.front()) ? all_linear()
+                                                                                  : read_selector(config, key));
+  const Selector is_excluded = read_selector(config, "exclude_modules");
+  const auto is_meant = [&](const std::string& module) { return is_named(module) && !is_excluded(module); };
+  return select_or_refuse(architecture, is_meant, config.place(key), names);
+}
+
+void refuse_variants(const ConfigFile& config) {
+  constexpr std::string_view kComplaint =
+      "and only plain LoRA on a causal language model is supported. Merge the "
+      "adapter into its base with PEFT's merge_and_unload, and train the result.";
+  if (config.text("peft_type") != "LORA") config.refuse("peft_type", kComplaint);
+  if (config.text("task_type").value_or("CAUSAL_LM") != "CAUSAL_LM") config.refuse("task_type", kComplaint);
+  if (config.text("bias").value_or("none") != "none") config.refuse("bias", kComplaint);
+  if (config.is_text("init_lora_weights")) {
+    // The others (PiSSA, OLoRA, CorDA, LoftQ) rewrite the base weights whenever PEFT loads the adapter.
+    const auto start = config.text("init_lora_weights");
+    if (start != "gaussian" && start != "eva" && start != "orthogonal") config.refuse("init_lora_weights", kComplaint);
+  }
+  for (const std::string& key : config.keys()) {
+    const bool accepted = std::find(kAcceptedKeys.begin(), kAcceptedKeys.end(), key) != kAcceptedKeys.end();
+    if (!accepted && config.is_set(key)) config.refuse(key, kComplaint);
+  }
+}
+
+/// A projection's short name where every layer has it, and full names otherwise.
+Names target_names(const Targets& targets) {
+  Names names;
+  for (int p = 0; p < kProjections; ++p) {
+    if (std::all_of(targets.begin(), targets.end(), [&](const auto& layer) { return layer[p]; })) {
+      names.emplace_back(short_name(p));
+      continue;
+    }
+    for (std::int64_t layer = 0; layer < std::ssize(targets); ++layer) {
+      if (targets[layer][p]) names.push_back(module_name(layer, static_cast<Projection>(p)));
+    }
+  }
+  return names;
+}
+
+}  // namespace
+
+std::string module_name(std::int64_t layer, Projection projection) {
+  return fmt::format("model.layers.{}.{}", layer, kModules[static_cast<int>(projection)]);
+}
+
+float Adapter::scale() const {
+  const auto size = static_cast<double>(rank);
+  return static_cast<float>(alpha / (rank_stabilized ? std::sqrt(size) : size));
+}
+
+Targets match_targets(const Architecture& architecture, const Names& names, Names& notes) {
+  const std::string place = "lora_target_modules";
+  if (names.empty()) return select(architecture, default_targets());
+  if (names.size() == 1 && is_all_linear(names.front())) return select(architecture, all_linear());
+
+  Selector is_meant = by_suffixes(names);
+  if (names.size() == 1) {
+    // An option's value does not tell a list of one from a string, so both readings count.
+    is_meant = [is_suffix = is_meant, is_match = by_pattern(names.front(), place)](const std::string& module) {
+      return is_suffix(module) || is_match(module);
+    };
+  }
+  Targets targets = select_or_refuse(architecture, is_meant, place, names);
+  for (const std::string& name : names) {
+    if (names.size() > 1 && is_empty(select(architecture, by_suffixes({name})))) {
+      notes.push_back(fmt::format("{}: '{}' matches no module of this model, and is ignored.", place, name));
+    }
+  }
+  return targets;
+}
+
+Adapter read_adapter(const std::filesystem::path& folder, const Architecture& architecture) {
+  const ConfigFile config(folder / "adapter_config.json");
+  refuse_variants(config);
+  Adapter adapter{.rank = config.integer("r", 1, kLargestRank).value_or(8),
+                  .alpha = config.positive("lora_alpha").value_or(8),
+                  .dropout = config.number("lora_dropout").value_or(0),
+                  .rank_stabilized = config.flag("use_rslora").value_or(false),
+                  .targets = read_targets(config, architecture)};
+  if (adapter.dropout < 0 || adapter.dropout >= 1) {
+    config.refuse("lora_dropout", "and must be at least 0 and less than 1. Correct the file.");
+  }
+  return adapter;
+}
+
+void write_adapter_config(const std::filesystem::path& folder, const Adapter& adapter, const std::string& base_model) {
+  // Only keys that old versions of PEFT know too. Some servers insist on a whole alpha.
+  const bool whole_alpha = adapter.alpha == std::floor(adapter.alpha) && std::abs(adapter.alpha) < 1e15;
+  const Json config{{"base_model_name_or_path", base_model},
+                    {"bias", "none"},
+                    {"fan_in_fan_out", false},
+                    {"inference_mode", true},
+                    {"init_lora_weights", true},
+                    {"lora_alpha", whole_alpha ? Json(std::llround(adapter.alpha)) : Json(adapter.alpha)},
+                    {"lora_dropout", adapter.dropout},
+                    {"modules_to_save", nullptr},
+                    {"peft_type", "LORA"},
+                    {"r", adapter.rank},
+                    {"target_modules", target_names(adapter.targets)},
+                    {"task_type", "CAUSAL_LM"},
+                    {"use_rslora", adapter.rank_stabilized}};
+  write_atomically(folder / "adapter_config.json", config.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+}
+
+}  // namespace dpo

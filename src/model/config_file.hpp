@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "io/json.hpp"
+
+namespace dpo {
+
+/// An object in a Hugging Face configuration file. A getter gives nothing for an absent or null key, and throws
+/// InputError, with the key's line, for a value of another type.
+class ConfigFile {
+ public:
+  explicit ConfigFile(const std::filesystem::path& path);
+
+  /// The object under `key`; an empty one if there is none.
+  [[nodiscard]] ConfigFile section(const std::string& key) const;
+  [[nodiscard]] std::vector<std::string> keys() const;
+  [[nodiscard]] bool contains(const std::string& key) const;
+  /// Python's truth: not absent, null, false, zero or empty.
+  [[nodiscard]] bool is_set(const std::string& key) const;
+  [[nodiscard]] bool is_text(const std::string& key) const;
+
+  [[nodiscard]] std::optional<bool> flag(const std::string& key) const;
+  [[nodiscard]] std::optional<double> number(const std::string& key) const;
+  [[nodiscard]] std::optional<double> positive(const std::string& key) const;
+  [[nodiscard]] std::optional<std::int64_t> integer(const std::string& key, std::int64_t least,
+                                                    std::int64_t most) const;
+  [[nodiscard]] std::optional<std::string> text(const std::string& key) const;
+  /// These two read a lone value as a list of one.
+  [[nodiscard]] std::vector<std::string> texts(const std::string& key) const;
+  [[nodiscard]] std::vector<std::int64_t> integers(const std::string& key) const;
+
+  /// "FILE:LINE", or "FILE" for an absent key.
+  [[nodiscard]] std::string place(const std::string& key) const;
+  /// Throws "FILE:LINE: 'KEY' is VALUE, " followed by `complaint`.
+  [[noreturn]] void refuse(const std::string& key, std::string_view complaint) const;
+
+ private:
+  struct Document;
+  [[nodiscard]] const Json& at(const std::string& key) const;
+  [[nodiscard]] std::size_t offset_of(const std::string& key) const;
+
+  std::shared_ptr<const Document> document_;
+  const Json* object_;
+  std::size_t offset_ = 0;  ///< where the object starts in the file's text
+};
+
+}  // namespace dpo
