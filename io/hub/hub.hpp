@@ -3,6 +3,8 @@
 #include <filesystem>
 #include <string>
 
+#include "io/hub/settings.hpp"
+
 namespace dpo {
 
 struct ModelRequest {
@@ -16,5 +18,8 @@ struct ModelRequest {
 /// in the cache that is shared with huggingface_hub, and what that lacks is downloaded, with progress on standard
 /// error. Throws InputError if the files are neither there nor to be had.
 std::filesystem::path resolve_model(const ModelRequest& request);
+
+/// The same, with `settings` in place of the environment and of `cache_dir`.
+std::filesystem::path resolve_model(const ModelRequest& request, const HubSettings& settings);
 
 }  // namespace dpo
