@@ -4,6 +4,7 @@
 #include <set>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "src/config/options.hpp"
@@ -11,6 +12,16 @@
 namespace dpo {
 
 enum class Command : std::uint8_t { train, plan, inspect, reference, eval, bench, help, version };
+
+struct CommandSpec {
+  Command command;
+  std::string_view name;
+  std::string_view help;
+  bool trains;  ///< Whether it runs or sizes training steps.
+};
+
+/// The commands that take options, the default first.
+std::span<const CommandSpec> commands();
 
 struct Invocation {
   Command command = Command::help;

@@ -1,10 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 #include "src/config/options.hpp"
 
 namespace dpo {
+
+/// Why `lr_scheduler_kwargs` does not suit `lr_scheduler_type`, with the remedy; empty if it does.
+std::string scheduler_fault(const Options& options);
 
 /// The schedules of Transformers that depend on the step alone.
 class LearningRate {

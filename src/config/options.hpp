@@ -1,8 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace dpo {
@@ -140,5 +143,13 @@ struct Options {
 
   bool operator==(const Options&) const = default;
 };
+
+inline bool uses_lora(const Options& options) { return options.use_peft || !options.adapter_name_or_path.empty(); }
+
+/// Whether `loss_type` has any of `names`.
+inline bool has_loss(const Options& options, std::initializer_list<std::string_view> names) {
+  return std::find_first_of(options.loss_type.begin(), options.loss_type.end(), names.begin(), names.end()) !=
+         options.loss_type.end();
+}
 
 }  // namespace dpo

@@ -1,0 +1,202 @@
+#include "src/config/checks.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <initializer_list>
+
+#include "kernels/errors.hpp"
+#include "src/config/learning_rate.hpp"
+#include "src/config/option_table.hpp"
+#include "src/config/option_value.hpp"
+#include "src/config/words.hpp"
+
+namespace dpo {
+namespace {
+
+bool is_date(std::string_view text) {
+  if (text.size() != 10) return false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (i == 4 || i == 7 ? text[i] != '-' : text[i] < '0' || text[i] > '9') return false;
+  }
+  const auto part = [text](std::size_t at, std::size_t size) { return std::stoi(std::string(text.substr(at, size))); };
+  return (std::chrono::year(part(0, 4)) / part(5, 2) / part(8, 2)).ok();
+}
+
+class Checker {
+ public:
+  Checker(const CommandSpec& command, const Applied& applied)
+      : command_(command), options_(applied.options), places_(applied.places) {}
+
+  void values() const {
+    if (options_.max_steps == 0) {
+      refuse({"max_steps"}, "max_steps: 0 would train nothing. Give a count of steps, or -1 to use num_train_epochs.");
+    }
+    if (!options_.template_date.empty() && !is_date(options_.template_date)) {
+      refuse({"template_date"}, fmt::format("template_date must be a date written YYYY-MM-DD, not {}. Correct it, or "
+                                            "leave it out for today.",
+                                            in_quotes(options_.template_date)));
+    }
+    interval("logging_steps", options_.logging_steps);
+    interval("eval_steps", options_.eval_steps.value_or(0));
+    if (const std::string fault = scheduler_fault(options_); !fault.empty()) {
+      refuse({"lr_scheduler_kwargs", "lr_scheduler_type"}, fault);
+    }
+  }
+
+  void quantization() const {
+    if (options_.load_in_4bit && options_.load_in_8bit) {
+      refuse({"load_in_8bit", "load_in_4bit"},
+             "load_in_4bit and load_in_8bit are both true, and weights have one format. Set one of them to false.");
+    }
+    if (command_.trains && is_quantized() && !uses_lora(options_)) {
+      refuse({"load_in_4bit", "load_in_8bit"},
+             fmt::format("{0} freezes the weights, which leaves nothing to train. Add use_peft: true, or set {0}: "
+                         "false (ref_quantization quantizes the reference alone).",
+                         options_.load_in_4bit ? "load_in_4bit" : "load_in_8bit"));
+    }
+  }
+
+  void synced_reference() const {
+    if (!options_.sync_ref_model) return;
+    const auto conflict = [this](std::string_view cause, std::string_view remedy) {
+      refuse({"sync_ref_model"}, fmt::format("sync_ref_model {}. {}, or set sync_ref_model: false.", cause, remedy));
+    };
+    if (uses_lora(options_)) {
+      conflict("needs a reference with weights of its own, and LoRA shares them",
+               "Train all weights, without use_peft or adapter_name_or_path");
+    }
+    if (is_quantized()) conflict("cannot update quantized weights", "Set load_in_4bit and load_in_8bit to false");
+    if (options_.ref_quantization != "same" && options_.ref_quantization != "none") {
+      conflict("cannot update a quantized reference", "Set ref_quantization: none");
+    }
+    if (options_.precompute_ref_log_probs.value_or(false)) {
+      conflict("changes the reference, so its scores cannot be computed ahead", "Set precompute_ref_log_probs: false");
+    }
+    if (command_.command == Command::reference) {
+      conflict("changes the reference, so there are no scores to cache", "Go straight to dpo_hpc train");
+    }
+  }
+
+  void losses() const {
+    const std::vector<double>& weights = options_.loss_weights;
+    if (!weights.empty() && weights.size() != options_.loss_type.size()) {
+      refuse({"loss_weights", "loss_type"},
+             fmt::format("loss_weights has {} and loss_type has {}. Give one weight for each loss, or none for 1 each.",
+                         weights.size(), options_.loss_type.size()));
+    }
+    if (!weights.empty() && *std::max_element(weights.begin(), weights.end()) == 0) {
+      refuse({"loss_weights"}, "loss_weights are all 0, which would train nothing. Raise one of them.");
+    }
+    if (has_loss(options_, {"exo_pair"}) && options_.label_smoothing == 0) {
+      refuse({"label_smoothing", "loss_type"},
+             "the exo_pair loss takes the logarithm of label_smoothing, which is 0. Set label_smoothing: 0.001.");
+    }
+    if (has_loss(options_, {"robust"}) && options_.label_smoothing >= 0.5) {
+      refuse(
+          {"label_smoothing"},
+          "the robust loss divides by 1 - 2 x label_smoothing, so that must be below 0.5. Try label_smoothing: 0.1.");
+    }
+    if (options_.use_weighting && has_loss(options_, {"aot", "aot_unpaired", "sft"})) {
+      refuse({"use_weighting", "loss_type"},
+             "use_weighting weights each pair's loss, and aot, aot_unpaired and sft have only a group's. Set "
+             "use_weighting: false, or take that loss out of loss_type.");
+    }
+  }
+
+  void required() const {
+    if (options_.model_name_or_path.empty()) lacks("model_name_or_path", "a model's folder or its name on the Hub");
+    if (command_.command == Command::bench) {
+      if (options_.lengths.empty()) lacks("lengths", "a CSV file of token counts (prompt, chosen, rejected)");
+      return;
+    }
+    const bool has_own_pairs = command_.command == Command::eval && !options_.eval_dataset_name.empty();
+    if (command_.command != Command::plan && !has_own_pairs && options_.dataset_name.empty()) {
+      lacks("dataset_name", "a file of preference pairs");
+    }
+  }
+
+ private:
+  [[nodiscard]] bool is_quantized() const { return options_.load_in_4bit || options_.load_in_8bit; }
+
+  void interval(const char* name, double steps) const {
+    if (steps < 1 || steps == std::floor(steps)) return;
+    refuse({name}, fmt::format("{} is {}, neither a count of steps nor a share of the run below 1. Try {}.", name,
+                               steps, std::ceil(steps)));
+  }
+
+  [[noreturn]] void lacks(const char* name, std::string_view what) const {
+    refuse({name},
+           fmt::format("{0} needs {1}: {2}. Set it in the --config file, or pass --{1}.", command_.name, name, what));
+  }
+
+  /// At the place of the first of `names` that was set.
+  [[noreturn]] void refuse(std::initializer_list<const char*> names, std::string_view message) const {
+    for (const char* name : names) {
+      const auto place = places_.find(name);
+      if (place != places_.end()) throw InputError(fmt::format("{}: {}", place->second, message));
+    }
+    throw InputError(fmt::format("{}: {}", options_.config.empty() ? kCommandLine : options_.config, message));
+  }
+
+  const CommandSpec& command_;
+  const Options& options_;
+  const Places& places_;
+};
+
+bool silences_dropout(const Applied& applied) {
+  const Options& options = applied.options;
+  return applied.places.contains("lora_dropout") && options.lora_dropout > 0 && uses_lora(options) &&
+         options.disable_dropout;
+}
+
+/// Each as "lora_r (needs use_peft: true)". A value equal to the default says nothing, as in a run.yaml.
+std::vector<std::string> left_overs(const CommandSpec& command, const Applied& applied) {
+  std::vector<std::string> found;
+  for (const OptionGroup& group : option_groups()) {
+    for (const OptionSpec& spec : group.options) {
+      if (!applied.places.contains(std::string(spec.name))) continue;
+      if (value_text(applied.options, spec) == value_text(Options(), spec)) continue;
+      if (spec.name == "lora_dropout" && (applied.options.lora_dropout == 0 || silences_dropout(applied))) continue;
+      if (!group.only_for.empty() && group.only_for != command.name) {
+        found.push_back(fmt::format("{} (only for {})", spec.name, group.only_for));
+      } else if (!spec.applies(applied.options)) {
+        found.push_back(fmt::format("{} (needs {})", spec.name, spec.needs.text));
+      }
+    }
+  }
+  return found;
+}
+
+}  // namespace
+
+void check_combination(const CommandSpec& command, const Applied& applied) {
+  const Checker check(command, applied);
+  check.values();
+  check.quantization();
+  check.synced_reference();
+  check.losses();
+  check.required();
+}
+
+std::vector<std::string> notes_on(const CommandSpec& command, const Applied& applied) {
+  std::vector<std::string> notes;
+  if (!applied.ignored.empty()) {
+    notes.push_back(fmt::format("these options of TRL have no effect here: {}.", fmt::join(applied.ignored, ", ")));
+  }
+  if (const std::vector<std::string> unused = left_overs(command, applied); !unused.empty()) {
+    notes.push_back(fmt::format("these options change nothing in this run: {}.", fmt::join(unused, ", ")));
+  }
+  if (silences_dropout(applied)) {
+    notes.emplace_back(
+        "lora_dropout is silenced by disable_dropout, as in TRL. To use it, set disable_dropout: false.");
+  }
+  if (applied.options.fp16) {
+    notes.emplace_back("fp16: true computes in bf16 on a GPU, which is as fast and needs no loss scaling.");
+  }
+  return notes;
+}
+
+}  // namespace dpo

@@ -1,0 +1,119 @@
+#include "src/config/foreign_keys.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+
+#include "kernels/errors.hpp"
+#include "src/config/words.hpp"
+
+namespace dpo {
+namespace {
+
+// clang-format off
+constexpr auto kInertKeys = std::to_array<std::string_view>({
+    "accelerator_config", "attn_implementation", "auto_find_batch_size", "average_tokens_across_devices",
+    "batch_eval_metrics", "bf16_full_eval", "bnb_4bit_compute_dtype", "bnb_4bit_quant_storage", "dataloader_in_order",
+    "dataloader_multiprocessing_context", "dataloader_num_workers", "dataloader_persistent_workers",
+    "dataloader_pin_memory", "dataloader_prefetch_factor", "dataset_num_proc", "dataset_streaming", "ddp_backend",
+    "ddp_broadcast_buffers", "ddp_bucket_cap_mb", "ddp_find_unused_parameters", "ddp_static_graph", "ddp_timeout",
+    "debug", "disable_tqdm", "do_eval", "do_predict", "do_train", "enable_jit_checkpoint", "eval_accumulation_steps",
+    "eval_do_concat_batches", "eval_use_gather_object", "fp16_full_eval", "fsdp", "fsdp_config", "full_determinism",
+    "generate_during_eval", "gradient_checkpointing_kwargs", "greater_is_better", "hub_always_push", "hub_model_id",
+    "hub_private_repo", "hub_revision", "hub_strategy", "hub_token", "ignore_bias_buffers", "ignore_data_skip",
+    "include_for_metrics", "include_num_input_tokens_seen", "include_tokens_per_second", "label_names",
+    "length_column_name", "liger_kernel_config", "llm_int8_threshold", "local_rank", "log_level", "log_level_replica",
+    "log_on_each_node", "logging_dir", "logging_nan_inf_filter", "low_cpu_mem_usage", "metric_for_best_model",
+    "pad_to_multiple_of", "pad_token", "padding_free", "parallelism_config", "per_device_eval_batch_size",
+    "precompute_ref_batch_size", "prediction_loss_only", "preprocessing_num_workers", "project", "push_to_hub",
+    "remove_unused_columns", "report_to", "restore_callback_states_from_checkpoint", "router_aux_loss_coef",
+    "run_name", "save_on_each_node", "save_only_model", "save_safetensors", "save_steps", "save_strategy",
+    "save_total_limit", "skip_memory_metrics", "tf32", "torch_compile", "torch_compile_backend", "torch_compile_mode",
+    "torch_empty_cache_steps", "trackio_bucket_id", "trackio_space_id", "trackio_static_space_id",
+    "trust_remote_code", "use_cache", "use_flash_attention_2", "use_liger_kernel", "use_liger_loss",
+    "use_logits_to_keep",
+});
+// clang-format on
+
+bool is_harmless(const UnsupportedKey& key, const Setting& setting) {
+  if (setting.items.empty()) return true;
+  if (setting.items.size() > 1 || setting.shape != Setting::Shape::words) return false;
+  const std::string word = lower_case(trimmed(setting.items.front()));
+  return means_unset(word) || std::any_of(key.harmless.begin(), key.harmless.end(), [&](std::string_view value) {
+           return word == value || (as_boolean(value).has_value() && as_boolean(word) == as_boolean(value)) ||
+                  (as_number(value).has_value() && as_number(word) == as_number(value));
+         });
+}
+
+}  // namespace
+
+std::span<const std::string_view> inert_keys() { return kInertKeys; }
+
+std::span<const UnsupportedKey> unsupported_keys() {
+  constexpr std::string_view kOneDataset = "Write the pairs to a file, and name it in dataset_name";
+  constexpr std::string_view kAdamW = "Remove it: the optimizer is AdamW, with float32 state";
+  constexpr std::string_view kOneLimit = "Remove it: as in TRL 1.9, max_length is the only limit";
+  constexpr std::string_view kLoraOnly = "Remove it: only LoRA on the layers in lora_target_modules is trained";
+  constexpr std::string_view kOrder = "Remove it: pairs come in a seeded order, or in file order with shuffle: false";
+  constexpr std::string_view kLoading = "Use dtype, model_revision, load_in_4bit, load_in_8bit and ref_quantization";
+  static const std::vector<UnsupportedKey> keys = {
+      {"optim",
+       {"adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_torch_npu_fused", "adamw_apex_fused", "adamw",
+        "paged_adamw_32bit"},
+       "Use adamw_torch; if its state does not fit, add offload_optimizer: true"},
+      {"optim_args", {}, kAdamW},
+      {"optim_target_modules", {}, kAdamW},
+      {"deepspeed", {}, "Use zero_stage, offload_optimizer and offload_param"},
+      {"use_cpu", {"false"}, "Use device: cpu"},
+      {"env", {}, "Export the variables before the command"},
+      {"model_init_kwargs", {}, kLoading},
+      {"ref_model_init_kwargs", {}, kLoading},
+      {"llm_int8_skip_modules", {}, "Remove it: every linear layer but the head is quantized"},
+      {"use_dora", {"false"}, kLoraOnly},
+      {"lora_modules_to_save", {}, kLoraOnly},
+      {"lora_target_parameters", {}, kLoraOnly},
+      {"lora_task_type", {"causal_lm"}, "Use CAUSAL_LM"},
+      {"datasets", {}, kOneDataset},
+      {"dataset_mixer", {}, kOneDataset},
+      {"dataset_mixture", {}, kOneDataset},
+      {"dataset_splits", {}, kOneDataset},
+      {"dataset_config", {"default"}, kOneDataset},
+      {"dataset_train_split", {"train"}, kOneDataset},
+      {"dataset_test_split", {"test"}, "Write the pairs to a file, and name it in eval_dataset_name"},
+      {"test_split_size", {}, "Write the held-out pairs to a file, and name it in eval_dataset_name"},
+      {"max_prompt_length", {}, kOneLimit},
+      {"max_completion_length", {}, kOneLimit},
+      {"dataloader_drop_last", {"false"}, "Remove it: a short last step is trained, and divides by its own count"},
+      {"train_sampling_strategy", {"random"}, kOrder},
+      {"group_by_length", {"false"}, kOrder},
+      {"rpo_alpha", {"0"}, "Use loss_type: [sigmoid, sft], with rpo_alpha as the second of loss_weights"},
+      {"reference_free", {"false"}, "Remove it: every run has a reference"},
+      {"label_smoothing_factor", {"0"}, "Use label_smoothing, with loss_type: robust"},
+      {"neftune_noise_alpha", {"0"}, "Remove it: no noise is added to the embeddings"},
+      {"load_best_model_at_end", {"false"}, "Remove it: the model that is saved is the last step's"},
+      {"resume_from_checkpoint",
+       {"true", "false"},
+       "To go on from earlier weights, name them in model_name_or_path or adapter_name_or_path"},
+  };
+  return keys;
+}
+
+std::vector<std::string_view> foreign_key_names() {
+  std::vector<std::string_view> names(kInertKeys.begin(), kInertKeys.end());
+  for (const UnsupportedKey& key : unsupported_keys()) names.push_back(key.name);
+  return names;
+}
+
+bool accept_foreign_key(const Setting& setting) {
+  for (const UnsupportedKey& key : unsupported_keys()) {
+    if (key.name != setting.name) continue;
+    if (is_harmless(key, setting)) return true;
+    const bool is_scalar = setting.shape == Setting::Shape::words && setting.items.size() == 1;
+    throw InputError(fmt::format("{}: {}{} is not supported, and ignoring it would change the run. {}.", setting.place,
+                                 key.name, is_scalar ? " " + in_quotes(setting.items.front()) : "", key.remedy));
+  }
+  return std::find(kInertKeys.begin(), kInertKeys.end(), setting.name) != kInertKeys.end();
+}
+
+}  // namespace dpo

@@ -1,0 +1,488 @@
+#include "src/config/option_table.hpp"
+
+#include <utility>
+
+namespace dpo {
+namespace {
+
+using Specs = std::vector<OptionSpec>;
+
+constexpr Range kPositive{.low = 0, .excludes_low = true};
+constexpr Range kNotNegative{.low = 0};
+constexpr Range kFraction{.low = 0, .high = 1};
+constexpr Range kBelowOne{.low = 0, .high = 1, .excludes_high = true};
+// The ceilings keep products of these options far from overflow.
+constexpr Range kSmallCount{.low = 1, .high = 65'536};
+constexpr Range kCount{.low = 1, .high = 1e9};
+constexpr Range kInterval{.low = 0, .high = 1e9, .excludes_low = true};
+constexpr Range kGibibytes{.low = 0, .high = 1e6, .excludes_low = true};
+
+bool has_constant_rate(const Options& o) { return o.lr_scheduler_type.starts_with("constant"); }
+bool can_warm_up(const Options& o) { return o.lr_scheduler_type != "constant"; }
+bool evaluates(const Options& o) { return !o.eval_dataset_name.empty(); }
+
+constexpr Condition kLora{"use_peft: true", uses_lora};
+constexpr Condition kFourBit{"load_in_4bit: true", [](const Options& o) { return o.load_in_4bit; }};
+constexpr Condition kSynced{"sync_ref_model: true", [](const Options& o) { return o.sync_ref_model; }};
+constexpr Condition kEvaluation{"eval_dataset_name", evaluates};
+
+Specs leaving_result_alone(Specs specs) {
+  for (OptionSpec& spec : specs) spec.changes_result = false;
+  return specs;
+}
+
+Specs model_options() {
+  return {
+      {.name = "model_name_or_path",
+       .member = &Options::model_name_or_path,
+       .help = "The model to train: a Hugging Face folder, or a name on the Hub.",
+       .is_path = true},
+      {.name = "model_revision",
+       .member = &Options::model_revision,
+       .help = "The branch, tag or commit of a model on the Hub."},
+      {.name = "tokenizer_name_or_path",
+       .member = &Options::tokenizer_name_or_path,
+       .help = "A tokenizer to use in place of the model's.",
+       .is_path = true},
+      {.name = "dtype",
+       .member = &Options::dtype,
+       .help = "float32, together with bf16: false, makes a GPU compute in float32. Trained weights are always "
+               "updated in float32.",
+       .choices = {"float32", "bfloat16", "float16", "auto"},
+       .alias = "torch_dtype"},
+      {.name = "bf16",
+       .member = &Options::bf16,
+       .help = "Compute in bf16 on a GPU. The CPU always computes in float32."},
+      {.name = "fp16",
+       .member = &Options::fp16,
+       .help = "Taken as bf16: true, which needs no loss scaling.",
+       .changes_result = false},
+      {.name = "random_weights",
+       .member = &Options::random_weights,
+       .help = "Make seeded weights from config.json alone, to rehearse a run at full size."},
+  };
+}
+
+Specs quantization_options() {
+  return {
+      {.name = "load_in_4bit",
+       .member = &Options::load_in_4bit,
+       .help = "Hold the frozen base in 4 bits and train an adapter on it (QLoRA)."},
+      {.name = "load_in_8bit",
+       .member = &Options::load_in_8bit,
+       .help = "Hold the frozen base in int8 and train an adapter on it. Activations are not quantized."},
+      {.name = "bnb_4bit_quant_type",
+       .member = &Options::bnb_4bit_quant_type,
+       .help = "The 4-bit code.",
+       .choices = {"nf4", "fp4"},
+       .needs = kFourBit},
+      {.name = "use_bnb_nested_quant",
+       .member = &Options::use_bnb_nested_quant,
+       .help = "Quantize the 4-bit scales as well, which saves 0.37 bits a weight.",
+       .alias = "bnb_4bit_use_double_quant",
+       .needs = kFourBit},
+  };
+}
+
+Specs lora_options() {
+  return {
+      {.name = "use_peft", .member = &Options::use_peft, .help = "Freeze the model and train a LoRA adapter."},
+      {.name = "adapter_name_or_path",
+       .member = &Options::adapter_name_or_path,
+       .help = "A PEFT adapter to go on training. The reference includes it as it was at the start.",
+       .is_path = true},
+      {.name = "lora_r",
+       .member = &Options::lora_r,
+       .help = "The adapter's rank.",
+       .range = kSmallCount,
+       .needs = kLora},
+      {.name = "lora_alpha",
+       .member = &Options::lora_alpha,
+       .help = "The adapter's output is scaled by lora_alpha / lora_r.",
+       .range = kPositive,
+       .needs = kLora},
+      {.name = "lora_target_modules",
+       .member = &Options::lora_target_modules,
+       .help = "The layers to adapt, such as q_proj v_proj, or all-linear. Unset, PEFT's choice for the family.",
+       .needs = kLora},
+      {.name = "use_rslora",
+       .member = &Options::use_rslora,
+       .help = "Scale by lora_alpha / sqrt(lora_r) instead.",
+       .needs = kLora},
+      {.name = "lora_dropout",
+       .member = &Options::lora_dropout,
+       .help = "The share of the adapter's inputs that is dropped.",
+       .range = kBelowOne,
+       .needs = {"LoRA with disable_dropout: false",
+                 [](const Options& o) { return uses_lora(o) && !o.disable_dropout; }}},
+      {.name = "disable_dropout",
+       .member = &Options::disable_dropout,
+       .help = "Turn dropout off, lora_dropout included, as TRL does.",
+       .needs = kLora},
+  };
+}
+
+Specs reference_options() {
+  return {
+      {.name = "ref_model_name_or_path",
+       .member = &Options::ref_model_name_or_path,
+       .help = "Another model, with the same vocabulary, as the reference. Unset, the starting policy.",
+       .is_path = true},
+      {.name = "ref_quantization",
+       .member = &Options::ref_quantization,
+       .help = "The format of the reference's weights; same is the policy's.",
+       .choices = {"same", "none", "int8", "nf4"}},
+      {.name = "precompute_ref_log_probs",
+       .member = &Options::precompute_ref_log_probs,
+       .help = "Score every pair with the reference before training, then free its memory.",
+       .unset = "auto",
+       .changes_result = false},
+      {.name = "sync_ref_model",
+       .member = &Options::sync_ref_model,
+       .help = "Move the reference towards the policy as training goes (TR-DPO). For unquantized full tuning."},
+      {.name = "ref_model_mixup_alpha",
+       .member = &Options::ref_model_mixup_alpha,
+       .help = "The policy's share of the reference after each move.",
+       .range = kFraction,
+       .needs = kSynced},
+      {.name = "ref_model_sync_steps",
+       .member = &Options::ref_model_sync_steps,
+       .help = "Steps between two moves.",
+       .range = kCount,
+       .needs = kSynced},
+  };
+}
+
+Specs data_options() {
+  return {
+      {.name = "dataset_name",
+       .member = &Options::dataset_name,
+       .help = "The preference pairs to train on.",
+       .is_path = true},
+      {.name = "chat_template",
+       .member = &Options::chat_template,
+       .help = "A Jinja file, or one of chatml, llama2, llama3, tulu and zephyr. Unset, the model's.",
+       .is_path = true},
+      {.name = "template_date",
+       .member = &Options::template_date,
+       .help = "The date, as YYYY-MM-DD, for a template that prints one. Unset, the day (UTC) on which the run began."},
+      {.name = "max_length",
+       .member = &Options::max_length,
+       .help = "The most tokens in a prompt and one answer; null cuts nothing.",
+       .range = {.low = 2, .high = 1e9}},
+      {.name = "truncation_mode",
+       .member = &Options::truncation_mode,
+       .help = "Which end of a longer text stays. keep_start drops a pair whose prompt fills max_length.",
+       .choices = {"keep_start", "keep_end"},
+       .needs = {"max_length", [](const Options& o) { return o.max_length.has_value(); }}},
+      {.name = "token_boundary",
+       .member = &Options::token_boundary,
+       .help = "Where a token spans the end of the prompt, lossless scores it; trl loses its text, as TRL does.",
+       .choices = {"lossless", "trl"}},
+      {.name = "shuffle", .member = &Options::shuffle, .help = "Take the pairs in a new seeded order each epoch."},
+      {.name = "seed",
+       .member = &Options::seed,
+       .help = "Seeds the order of pairs, new adapters, dropout and random weights.",
+       .range = kNotNegative},
+      {.name = "data_seed",
+       .member = &Options::data_seed,
+       .help = "Seeds the order of pairs in place of seed.",
+       .range = kNotNegative,
+       .needs = {"shuffle: true", [](const Options& o) { return o.shuffle; }}},
+  };
+}
+
+bool smooths_labels(const Options& o) { return has_loss(o, {"robust", "exo_pair", "aot", "aot_unpaired"}); }
+
+bool reads_divergence(const Options& o) {
+  return has_loss(o, {"sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "apo_down",
+                      "discopop", "sigmoid_norm"});
+}
+
+Specs objective_options() {
+  return {
+      {.name = "beta",
+       .member = &Options::beta,
+       .help = "The higher, the closer the policy stays to the reference.",
+       .range = kPositive},
+      {.name = "loss_type",
+       .member = &Options::loss_type,
+       .help = "The loss, or several to add up. sigmoid is DPO's own.",
+       .choices = {"sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot",
+                   "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "sigmoid_norm"}},
+      {.name = "loss_weights",
+       .member = &Options::loss_weights,
+       .help = "A weight for each loss. Unset, 1 each.",
+       .range = kNotNegative},
+      {.name = "label_smoothing",
+       .member = &Options::label_smoothing,
+       .help = "The share of preferences taken to be flipped.",
+       .range = kBelowOne,
+       .needs = {"loss_type robust, exo_pair, aot or aot_unpaired", smooths_labels}},
+      {.name = "f_divergence_type",
+       .member = &Options::f_divergence_type,
+       .help = "The divergence that holds the policy to the reference (f-DPO).",
+       .choices = {"reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"},
+       .needs = {"a loss_type other than aot, aot_unpaired, apo_zero and sft", reads_divergence}},
+      {.name = "f_alpha_divergence_coef",
+       .member = &Options::f_alpha_divergence_coef,
+       .help = "The alpha of that divergence; 1 gives reverse_kl.",
+       .needs = {"f_divergence_type: alpha_divergence",
+                 [](const Options& o) { return o.f_divergence_type == "alpha_divergence"; }}},
+      {.name = "ld_alpha",
+       .member = &Options::ld_alpha,
+       .help = "The weight of an answer's tokens past the length of the shorter answer (LD-DPO).",
+       .range = kFraction},
+      {.name = "use_weighting",
+       .member = &Options::use_weighting,
+       .help = "Weight a pair by how likely the policy finds its answers (WPO)."},
+      {.name = "discopop_tau",
+       .member = &Options::discopop_tau,
+       .help = "The temperature at which DiscoPOP blends its logistic and exponential parts.",
+       .range = kPositive,
+       .needs = {"loss_type: discopop", [](const Options& o) { return has_loss(o, {"discopop"}); }}},
+  };
+}
+
+Specs step_options() {
+  return {
+      {.name = "global_batch_size",
+       .member = &Options::global_batch_size,
+       .help = "Pairs a step, whatever the rank count. auto is ranks x per_device_train_batch_size x "
+               "gradient_accumulation_steps.",
+       .range = kCount,
+       .unset = "auto"},
+      {.name = "per_device_train_batch_size",
+       .member = &Options::per_device_train_batch_size,
+       .help = "A factor of the batch, and the size of the groups that the sft and aot losses work on. It does not "
+               "set the memory used.",
+       .range = kSmallCount,
+       .changes_result = false},
+      {.name = "gradient_accumulation_steps",
+       .member = &Options::gradient_accumulation_steps,
+       .help = "A factor of the batch.",
+       .range = kSmallCount,
+       .changes_result = false},
+      {.name = "num_train_epochs",
+       .member = &Options::num_train_epochs,
+       .help = "Passes over the data; a fraction is allowed.",
+       .range = {.low = 0, .high = 1e6, .excludes_low = true},
+       .needs = {"max_steps: -1", [](const Options& o) { return o.max_steps < 0; }}},
+      {.name = "max_steps",
+       .member = &Options::max_steps,
+       .help = "The length of the run in steps; -1 leaves it to num_train_epochs.",
+       .range = {.low = -1, .high = 1e9}},
+  };
+}
+
+Specs optimizer_options() {
+  return {
+      {.name = "learning_rate", .member = &Options::learning_rate, .help = "AdamW's peak rate.", .range = kNotNegative},
+      {.name = "lr_scheduler_type",
+       .member = &Options::lr_scheduler_type,
+       .help = "How the rate changes after the warm-up.",
+       .choices = {"linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup",
+                   "inverse_sqrt", "cosine_with_min_lr", "cosine_warmup_with_min_lr", "warmup_stable_decay"}},
+      {.name = "lr_scheduler_kwargs",
+       .member = &Options::lr_scheduler_kwargs,
+       .help = "The schedule's own settings, under Transformers' names, such as min_lr_rate=0.1.",
+       .needs = {"an lr_scheduler_type that decays", [](const Options& o) { return !has_constant_rate(o); }}},
+      {.name = "warmup_steps",
+       .member = &Options::warmup_steps,
+       .help = "Steps over which the rate rises from 0. Below 1, a share of the run.",
+       .range = {.low = 0, .high = 1e9},
+       .needs = {"an lr_scheduler_type other than constant", can_warm_up}},
+      {.name = "warmup_ratio",
+       .member = &Options::warmup_ratio,
+       .help = "The warm-up as a share of the run, as Transformers 4 spells it.",
+       .range = kFraction,
+       .needs = {"warmup_steps: 0 and an lr_scheduler_type other than constant",
+                 [](const Options& o) { return o.warmup_steps == 0 && can_warm_up(o); }}},
+      {.name = "weight_decay",
+       .member = &Options::weight_decay,
+       .help = "Decoupled decay of every trained weight but biases and norms.",
+       .range = kNotNegative},
+      {.name = "adam_beta1",
+       .member = &Options::adam_beta1,
+       .help = "The decay of the first moment.",
+       .range = kBelowOne},
+      {.name = "adam_beta2",
+       .member = &Options::adam_beta2,
+       .help = "The decay of the second moment.",
+       .range = kBelowOne},
+      {.name = "adam_epsilon",
+       .member = &Options::adam_epsilon,
+       .help = "Added to the root of the second moment.",
+       .range = kPositive},
+      {.name = "max_grad_norm",
+       .member = &Options::max_grad_norm,
+       .help = "Clip the gradient to this global norm; 0 does not clip.",
+       .range = kNotNegative},
+  };
+}
+
+Specs layout_options() {
+  Specs specs = {
+      {.name = "device",
+       .member = &Options::device,
+       .help = "auto takes a GPU where there is one.",
+       .choices = {"auto", "cpu", "cuda"}},
+      {.name = "zero_stage",
+       .member = &Options::zero_stage,
+       .help = "What the ranks share out: 1 the optimizer's state, 2 the gradients too, 3 the weights too.",
+       .range = {.low = 0, .high = 3}},
+      {.name = "offload_optimizer",
+       .member = &Options::offload_optimizer,
+       .help = "Keep the master weights and Adam's moments in host memory, and update them there."},
+      {.name = "offload_param",
+       .member = &Options::offload_param,
+       .help = "Keep the weights in host memory, and upload each layer as it is needed."},
+      {.name = "activation_offloading",
+       .member = &Options::activation_offloading,
+       .help = "Keep what the backward pass needs in host memory."},
+      {.name = "gradient_checkpointing",
+       .member = &Options::gradient_checkpointing,
+       .help = "Keep only each layer's input, and compute the rest again in the backward pass."},
+      {.name = "gpu_memory_gib",
+       .member = &Options::gpu_memory_gib,
+       .help = "A hard cap on a rank's GPU memory. auto is what the job was granted.",
+       .range = kGibibytes},
+      {.name = "host_memory_gib",
+       .member = &Options::host_memory_gib,
+       .help = "A hard cap on a node's host memory. auto is what the job was granted.",
+       .range = kGibibytes},
+      {.name = "wave_tokens",
+       .member = &Options::wave_tokens,
+       .help = "The most tokens that a rank takes through the model at once.",
+       .range = kCount},
+      {.name = "share_gpus", .member = &Options::share_gpus, .help = "Let several ranks use one GPU, for tests."},
+  };
+  for (OptionSpec& spec : specs) spec.unset = "auto";
+  return leaving_result_alone(std::move(specs));
+}
+
+Specs evaluation_options() {
+  return leaving_result_alone({
+      {.name = "eval_dataset_name",
+       .member = &Options::eval_dataset_name,
+       .help = "Pairs to evaluate on. They are always scored at the end of training.",
+       .is_path = true},
+      {.name = "eval_strategy",
+       .member = &Options::eval_strategy,
+       .help = "When else to evaluate.",
+       .choices = {"no", "steps", "epoch"},
+       .alias = "evaluation_strategy",
+       .needs = kEvaluation},
+      {.name = "eval_steps",
+       .member = &Options::eval_steps,
+       .help = "Steps between evaluations. Below 1, a share of the run. Unset, logging_steps.",
+       .range = kInterval,
+       .needs = {"eval_dataset_name and eval_strategy: steps",
+                 [](const Options& o) { return evaluates(o) && o.eval_strategy == "steps"; }}},
+      {.name = "eval_delay",
+       .member = &Options::eval_delay,
+       .help = "Steps, or epochs if eval_strategy counts those, before the first evaluation.",
+       .range = kNotNegative,
+       .needs = kEvaluation},
+      {.name = "eval_on_start",
+       .member = &Options::eval_on_start,
+       .help = "Evaluate before the first step.",
+       .needs = kEvaluation},
+  });
+}
+
+Specs output_options() {
+  return {
+      {.name = "output_dir",
+       .member = &Options::output_dir,
+       .help = "The run's folder: the model or adapter, run.yaml and metrics.h5.",
+       .is_path = true,
+       .changes_result = false},
+      {.name = "overwrite_output_dir",
+       .member = &Options::overwrite_output_dir,
+       .help = "Replace a run with other options in that folder. Files that are not a run's are kept.",
+       .changes_result = false},
+      {.name = "export_dtype",
+       .member = &Options::export_dtype,
+       .help = "The type of the saved weights. Unset, the source's.",
+       .choices = {"bfloat16", "float16", "float32"}},
+      {.name = "cache_dir",
+       .member = &Options::cache_dir,
+       .help = "One folder for every cache, in place of the standard ones.",
+       .is_path = true,
+       .changes_result = false},
+  };
+}
+
+Specs logging_options() {
+  return leaving_result_alone({
+      {.name = "logging_strategy",
+       .member = &Options::logging_strategy,
+       .help = "When to print a line of metrics. metrics.h5 gets every step.",
+       .choices = {"steps", "epoch", "no"}},
+      {.name = "logging_steps",
+       .member = &Options::logging_steps,
+       .help = "Steps between lines. Below 1, a share of the run.",
+       .range = kInterval},
+      {.name = "logging_first_step", .member = &Options::logging_first_step, .help = "Print a line after step 1 too."},
+      {.name = "json", .member = &Options::json, .help = "Print only JSON on standard output."},
+  });
+}
+
+Specs plan_options() {
+  return leaving_result_alone({
+      {.name = "nodes",
+       .member = &Options::nodes,
+       .help = "The nodes to plan for.",
+       .range = kSmallCount,
+       .unset = "auto"},
+      {.name = "gpus_per_node",
+       .member = &Options::gpus_per_node,
+       .help = "The GPUs, and so the ranks, on each.",
+       .range = {.low = 1, .high = 1024},
+       .unset = "auto"},
+  });
+}
+
+Specs bench_options() {
+  return leaving_result_alone({
+      {.name = "lengths",
+       .member = &Options::lengths,
+       .help = "A CSV file with each pair's token counts: prompt, chosen, rejected.",
+       .is_path = true},
+      {.name = "pairs", .member = &Options::pairs, .help = "Time only the first so many pairs.", .range = kCount},
+  });
+}
+
+}  // namespace
+
+const std::vector<OptionGroup>& option_groups() {
+  static const std::vector<OptionGroup> groups = {
+      {"Model", model_options()},
+      {"Quantization", quantization_options()},
+      {"LoRA", lora_options()},
+      {"Reference", reference_options()},
+      {"Data", data_options()},
+      {"Objective", objective_options()},
+      {"Steps", step_options()},
+      {"Optimizer", optimizer_options()},
+      {"Layout", layout_options()},
+      {"Evaluation", evaluation_options()},
+      {"Output", output_options()},
+      {"Logging", logging_options()},
+      {"For plan", plan_options(), "plan"},
+      {"For bench", bench_options(), "bench"},
+  };
+  return groups;
+}
+
+const OptionSpec* find_option(std::string_view name) {
+  for (const OptionGroup& group : option_groups()) {
+    for (const OptionSpec& spec : group.options) {
+      if (spec.name == name || (!spec.alias.empty() && spec.alias == name)) return &spec;
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace dpo

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "src/config/options.hpp"
+
+namespace dpo {
+
+inline constexpr std::string_view kCommandLine = "command line";
+
+/// One `name: value` as it was typed, in a file or as a flag.
+struct Setting {
+  enum class Shape : std::uint8_t { words, map, nested };
+
+  std::string name;
+  std::string place;               ///< "run.yaml:14", or kCommandLine.
+  std::vector<std::string> items;  ///< None for null, one for a scalar, and "key=value" for each entry of a map.
+  Shape shape = Shape::words;
+};
+
+/// The file's settings in order. Throws InputError unless it is one YAML map that has each name once.
+std::vector<Setting> read_settings(const std::filesystem::path& file);
+
+/// `setting`, whose one item is YAML or JSON such as `[a, b]`, with that item taken apart.
+Setting unfold(const Setting& setting);
+
+/// Flags as settings. Beside the options, it takes `--config`, `--help` and `--version`.
+std::vector<Setting> parse_flags(std::span<const char* const> arguments);
+
+/// The name in the table of options for an alias, or for a name written with hyphens.
+std::string canonical_name(std::string name);
+
+/// Throws InputError, with the nearest known name if one is near.
+[[noreturn]] void refuse_unknown(const Setting& setting);
+
+/// The place of each option that was set.
+using Places = std::map<std::string, std::string>;
+
+struct Applied {
+  Options options;
+  Places places;
+  std::vector<std::string> ignored;  ///< Keys of TRL that have no effect here.
+};
+
+/// `settings` over `defaults`. Of two with one name, only the later is read. Throws InputError for a bad one.
+Applied apply_settings(Options defaults, const std::vector<Setting>& settings);
+
+}  // namespace dpo

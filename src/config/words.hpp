@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace dpo {
+
+std::string lower_case(std::string_view text);
+std::string_view trimmed(std::string_view text);
+
+/// What someone typed, made fit for a message: in quotes, on one line, and short.
+std::string in_quotes(std::string_view text);
+
+/// "a, b or c", with `last` as "or".
+std::string listed(std::span<const std::string_view> words, std::string_view last);
+
+/// The name that `typed` misspells, abbreviates or is a part of. Of equally good ones, the first.
+std::optional<std::string_view> nearest(std::string_view typed, std::span<const std::string_view> names);
+
+/// true, yes, on, 1 and their opposites, in any case.
+std::optional<bool> as_boolean(std::string_view text);
+/// A finite number, such as 5e-7, +.5 or 1_000.
+std::optional<double> as_number(std::string_view text);
+/// Nothing, null, none or ~, in any case.
+bool means_unset(std::string_view text);
+
+}  // namespace dpo

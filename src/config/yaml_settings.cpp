@@ -1,0 +1,141 @@
+#include <fmt/core.h>
+#include <yaml-cpp/eventhandler.h>
+#include <yaml-cpp/yaml.h>
+
+#include <algorithm>
+#include <sstream>
+
+#include "io/files.hpp"
+#include "kernels/errors.hpp"
+#include "src/config/settings.hpp"
+#include "src/config/words.hpp"
+
+namespace dpo {
+namespace {
+
+constexpr std::size_t kLargestFile = 1 << 20;
+constexpr std::size_t kLargestValue = 1 << 16;
+constexpr std::string_view kForm = "Write one 'name: value' a line, unindented, with a space after the colon.";
+
+std::string place_of(const std::filesystem::path& file, const YAML::Mark& mark) {
+  return fmt::format("{}:{}", file.string(), std::max(mark.line, 0) + 1);
+}
+
+/// YAML forbids tabs as indentation, but editors write them; in a file this flat they can mean only one thing.
+std::string with_spaces_for_indents(std::string text) {
+  if (text.find('\n') == std::string::npos) std::replace(text.begin(), text.end(), '\r', '\n');
+  bool in_indent = true;
+  for (char& c : text) {
+    if (in_indent && c == '\t') c = ' ';
+    in_indent = c == '\n' || (in_indent && c == ' ');
+  }
+  return text;
+}
+
+/// Notes where a document's first value is.
+class FirstValue : public YAML::EventHandler {
+ public:
+  void OnScalar(const YAML::Mark& at, const std::string&, YAML::anchor_t, const std::string&) override {
+    if (mark.is_null()) mark = at;
+  }
+  void OnDocumentStart(const YAML::Mark&) override { mark = YAML::Mark::null_mark(); }
+  void OnDocumentEnd() override {}
+  void OnNull(const YAML::Mark&, YAML::anchor_t) override {}
+  void OnAlias(const YAML::Mark&, YAML::anchor_t) override {}
+  void OnSequenceStart(const YAML::Mark&, const std::string&, YAML::anchor_t, YAML::EmitterStyle::value) override {}
+  void OnSequenceEnd() override {}
+  void OnMapStart(const YAML::Mark&, const std::string&, YAML::anchor_t, YAML::EmitterStyle::value) override {}
+  void OnMapEnd() override {}
+
+  YAML::Mark mark;
+};
+
+/// YAML::Load() drops all that follows the first document, and YAML::LoadAll() never returns from a stray comma.
+void refuse_second_document(const std::filesystem::path& file, const std::string& text) {
+  constexpr int kDocumentsToTry = 8;
+  std::istringstream stream(text);
+  YAML::Parser parser(stream);
+  FirstValue value;
+  for (int document = 0; document < kDocumentsToTry && parser.HandleNextDocument(value); ++document) {
+    if (document == 0 || value.mark.is_null()) continue;
+    throw InputError(fmt::format("{}: a second YAML document starts here, after a '---' or a change of indentation. {}",
+                                 place_of(file, value.mark), kForm));
+  }
+}
+
+YAML::Node load(const std::filesystem::path& file) {
+  std::error_code unsized;  // a pipe has no size, and read_text() explains a missing file
+  if (std::filesystem::file_size(file, unsized) > kLargestFile && !unsized) {
+    throw InputError(
+        fmt::format("{}: is over 1 MiB, too large for a file of options. Give --config the YAML file.", file.string()));
+  }
+  const std::string text = with_spaces_for_indents(read_text(file));
+  try {
+    YAML::Node root = YAML::Load(text);
+    if (!root.IsMap() && !root.IsNull()) {
+      throw InputError(fmt::format("{}: holds no options. {}", place_of(file, root.Mark()), kForm));
+    }
+    refuse_second_document(file, text);
+    return root;
+  } catch (const YAML::Exception& error) {
+    throw InputError(fmt::format("{}: is not valid YAML here or just above ({}). {} Close every quote and bracket.",
+                                 place_of(file, error.mark), in_quotes(error.msg), kForm));
+  }
+}
+
+void fill(Setting& setting, const YAML::Node& value) {
+  std::size_t bytes = 0;
+  const auto add = [&](const std::string& prefix, const YAML::Node& item) {
+    if (item.IsMap() || item.IsSequence()) setting.shape = Setting::Shape::nested;
+    setting.items.push_back(prefix + item.Scalar());
+    bytes += setting.items.back().size() + 1;
+    if (bytes > kLargestValue) {
+      throw InputError(
+          fmt::format("{}: the value of {} is over 64 KiB. Shorten it.", setting.place, in_quotes(setting.name)));
+    }
+  };
+  if (value.IsScalar()) {
+    add("", value);
+  } else if (value.IsSequence()) {
+    for (const YAML::Node& item : value) add("", item);
+  } else if (value.IsMap()) {
+    setting.shape = Setting::Shape::map;
+    for (const auto& entry : value) add(entry.first.Scalar() + "=", entry.second);
+  }
+}
+
+}  // namespace
+
+std::vector<Setting> read_settings(const std::filesystem::path& file) {
+  constexpr std::size_t kMostSettings = 1000;
+  std::vector<Setting> settings;
+  std::map<std::string, int> lines;
+  for (const auto& entry : load(file)) {
+    Setting setting{canonical_name(entry.first.Scalar()), place_of(file, entry.first.Mark())};
+    const auto earlier = lines.emplace(setting.name, entry.first.Mark().line + 1);
+    if (!earlier.second) {
+      throw InputError(fmt::format("{}: {} is set again, after line {}. Keep one of the two.", setting.place,
+                                   in_quotes(setting.name), earlier.first->second));
+    }
+    if (settings.size() == kMostSettings) {
+      throw InputError(fmt::format("{}: has over {} keys, too many for a file of options. Give --config the YAML file.",
+                                   file.string(), kMostSettings));
+    }
+    fill(setting, entry.second);
+    settings.push_back(std::move(setting));
+  }
+  return settings;
+}
+
+Setting unfold(const Setting& setting) {
+  Setting unfolded{setting.name, setting.place};
+  try {
+    fill(unfolded, YAML::Load(setting.items.front()));
+  } catch (const YAML::Exception& error) {
+    throw InputError(fmt::format("{}: {} for {} is not valid JSON or YAML ({}). Close every quote and bracket.",
+                                 setting.place, in_quotes(setting.items.front()), setting.name, error.msg));
+  }
+  return unfolded;
+}
+
+}  // namespace dpo
