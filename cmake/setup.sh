@@ -1,0 +1,120 @@
+#!/usr/bin/env bash
+# Installs what is missing, and says so: setup.sh [build] [cuda] [lint]
+# System packages come from apt; NVIDIA's wheels and the Python linters go to .deps/.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+# "a|b" installs a unless either is there.
+build_packages=(
+  g++ cmake pkg-config ninja-build ccache ca-certificates
+  libopenmpi-dev openmpi-bin libtrilinos-kokkos-dev libopenblas-dev libhdf5-dev
+  libboost-program-options-dev libyaml-cpp-dev nlohmann-json3-dev libonig-dev libutf8proc-dev
+  libfmt-dev libxxhash-dev 'libcurl4-openssl-dev|libcurl4-gnutls-dev' libgtest-dev libgmock-dev
+)
+lint_packages=(clang-format clang-tidy shellcheck)
+python_linters=(ruff==0.14.0 mypy==1.18.2)
+cudnn_frontend=1.23.0
+
+say() { echo "setup: $*" >&2; }
+
+is_debian() { grep -qsE '^ID(_LIKE)?=.*(debian|ubuntu)' /etc/os-release; }
+
+is_installed() {
+  local choices
+  IFS='|' read -ra choices <<<"$1"
+  [[ $(dpkg-query --show --showformat=' ${db:Status-Status}' "${choices[@]}" 2>/dev/null) == *' installed'* ]]
+}
+
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+# Goes on where it cannot install: modules may provide the libraries, and CMake names any that it lacks.
+install_packages() {
+  local package missing=()
+  if ! is_debian; then
+    say "this is not Debian or Ubuntu, so no package is installed. Provide your system's equivalents of: ${*%%|*}"
+    return
+  fi
+  for package in "$@"; do
+    is_installed "$package" || missing+=("${package%%|*}")
+  done
+  ((${#missing[@]})) || return 0
+
+  if ((EUID == 0)) || command -v sudo >/dev/null; then
+    say "installing ${missing[*]}"
+    as_root apt-get update -qq || say "the package lists could not all be updated"
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends --no-remove \
+      -o DPkg::Lock::Timeout=120 "${missing[@]}" >/dev/null && return
+  fi
+  say "packages are missing and could not be installed. As root, run: apt-get install ${missing[*]}"
+}
+
+pip_install() {
+  if ! .deps/venv/bin/python -c 'import pip' 2>/dev/null; then
+    python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
+    python3 -m venv --clear .deps/venv
+  fi
+  .deps/venv/bin/python -m pip install --quiet --disable-pip-version-check "$@"
+}
+
+# has_header NAME ROOT...: looks where cmake/Cuda.cmake will.
+has_header() {
+  local name=$1 root prefixes
+  IFS=: read -ra prefixes <<<"${CMAKE_PREFIX_PATH:-}"
+  for root in "${@:2}" "${CUDNN_ROOT:-}" "${NCCL_ROOT:-}" "${prefixes[@]}" /usr/local /usr; do
+    [[ -f $root/include/$name || -f $root/include/$(uname -m)-linux-gnu/$name ]] && return
+  done
+  return 1
+}
+
+set_up_cuda() {
+  local nvcc toolkit major wheels=() wanted=no
+  if ! nvcc=$(PATH=$PATH${CUDA_PATH:+:$CUDA_PATH/bin} command -v "${CUDACXX:-nvcc}"); then
+    say "nvcc is not on PATH, so the build is for the CPU only"
+    return
+  fi
+  toolkit=$(dirname "$(readlink -f "$nvcc")")/..
+  major=$("$nvcc" --version | sed -n 's/.*release \([0-9]*\).*/\1/p')
+
+  if [[ ! -d .deps/nvidia_cudnn_frontend-$cudnn_frontend.dist-info ]]; then
+    say "installing the cuDNN frontend's headers in .deps/"
+    pip_install --no-deps --upgrade --target .deps "nvidia-cudnn-frontend==$cudnn_frontend"
+  fi
+
+  # Both wheels fill .deps/nvidia, which pip replaces whole, so they go in together.
+  if ! has_header cudnn.h "$toolkit"; then
+    wheels+=("nvidia-cudnn-cu$major>=9.14,<10")
+    [[ -f .deps/nvidia/cudnn/include/cudnn.h ]] || wanted=yes
+  fi
+  if ! has_header nccl.h "$toolkit"; then
+    wheels+=("nvidia-nccl-cu$major<3")
+    [[ -f .deps/nvidia/nccl/include/nccl.h ]] || wanted=yes
+  fi
+  if [[ $wanted == yes ]]; then
+    say "installing ${wheels[*]} in .deps/"
+    pip_install --no-deps --upgrade --target .deps "${wheels[@]}"
+  fi
+}
+
+set_up_lint() {
+  local linter
+  install_packages "${lint_packages[@]}"
+  for linter in "${python_linters[@]}"; do
+    compgen -G ".deps/venv/lib/*/site-packages/${linter/==/-}.dist-info" >/dev/null && continue
+    say "installing $linter in .deps/venv"
+    pip_install "$linter"
+  done
+}
+
+for group in "$@"; do
+  case $group in
+    build) install_packages "${build_packages[@]}" ;;
+    cuda) set_up_cuda ;;
+    lint) set_up_lint ;;
+    *)
+      say "unknown group '$group'. Choose among build, cuda and lint."
+      exit 2
+      ;;
+  esac
+done

@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# What `make demo` runs: run.sh [PROGRAM [OPTION...]]
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+program=${1:-build/dpo_hpc}
+config=configs/demo/run.yaml
+
+# `inspect` fetches only the tokenizer, so it tells quickly whether the model is to be had.
+if ! problem=$("$program" inspect --config "$config" 2>&1 >/dev/null); then
+  echo "$problem" >&2
+  [[ $problem == *'cannot be reached'* ]] || exit 2
+  config=configs/demo/tiny.yaml
+  echo "demo: there is no network and the model is not cached, so the bundled tiny model is trained instead." >&2
+fi
+
+# One core is too few for Open MPI's default of a slot a rank, and binding would give each rank a single core.
+command=(mpirun -np 2 --oversubscribe --bind-to none)
+((EUID != 0)) || command+=(--allow-run-as-root)
+command+=("$program" --config "$config")
+
+if [[ -v CUDA_VISIBLE_DEVICES ]]; then
+  gpus=$(tr , '\n' <<<"$CUDA_VISIBLE_DEVICES" | grep -c '^[^-]' || true)
+else
+  gpus=$(nvidia-smi --list-gpus 2>/dev/null | grep -c '^GPU' || true)
+fi
+((gpus != 1)) || command+=(--share_gpus)
+command+=("${@:2}")
+
+echo "${command[*]}" >&2
+exec "${command[@]}"
