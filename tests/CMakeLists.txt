@@ -1,4 +1,5 @@
 find_package(GTest REQUIRED)
+find_package(ZLIB REQUIRED)
 
 dpo_room(dpo_test_support support PUBLIC dpo_io GTest::gtest GTest::gmock)
 target_compile_definitions(dpo_test_support PRIVATE
@@ -18,7 +19,7 @@ function(dpo_test name folder)
 endfunction()
 
 dpo_test(io_test io dpo_io)
-dpo_test(tokenizer_test io/tokenizer dpo_tokenizer)
+dpo_test(tokenizer_test io/tokenizer dpo_tokenizer ZLIB::ZLIB)
 dpo_test(chat_test io/chat dpo_chat)
 dpo_test(hub_test io/hub dpo_hub)
 dpo_test(hdf5_test io/hdf5 dpo_hdf5)
