@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <cstdio>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "io/tokenizer/tokenizer.hpp"
 #include "mpi/world.hpp"
 #include "src/config/options.hpp"
+#include "src/data/layout.hpp"
 #include "src/data/pair.hpp"
 
 namespace dpo {
@@ -19,6 +21,8 @@ struct Dataset {
   std::vector<std::string> notes;         ///< what was dropped, cut or odd; each a whole message that names the file
   std::uint64_t fingerprint = 0;          ///< of the pairs' ids and scored ranges, not of their line numbers
   std::optional<std::int32_t> end_token;  ///< the special token that ends the scored answers
+  Layout layout = Layout::kStrings;       ///< of the first row
+  std::int64_t rows = 0;                  ///< in the file, the dropped ones included
 };
 
 /// Turns data files into pairs, with one tokenizer and one set of options. Bad input throws InputError.
@@ -36,6 +40,10 @@ class PairSource {
   [[nodiscard]] const Tokenizer& tokenizer() const { return tokenizer_; }
 
  private:
+  using KeepPair = std::function<void(const TokenizedPair& whole, Pair cut)>;
+  /// Gives each kept pair to `keep`, and returns all else that is known of the file.
+  [[nodiscard]] Dataset read(const std::string& dataset_name, const World& world, const KeepPair& keep) const;
+
   Options options_;
   std::filesystem::path tokenizer_folder_;
   std::int64_t vocabulary_;

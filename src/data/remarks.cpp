@@ -1,0 +1,83 @@
+#include "src/data/remarks.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+namespace dpo {
+namespace {
+
+constexpr std::size_t kLinesShown = 5;
+
+/// {} stands for "2 of 24 pairs (lines 6, 18)".
+std::string_view wording(Remark remark) {
+  switch (remark) {
+    case Remark::kPromptTooLong:
+      return "dropped {}: the prompt alone fills max_length. Raise max_length, or set truncation_mode: keep_end.";
+    case Remark::kNothingScored:
+      return "dropped {}: one side has no token to score. Give each side an assistant's answer within max_length.";
+    case Remark::kCut: return "cut {} to max_length. Raise max_length to keep all of the text.";
+    case Remark::kIdentical:
+      return "in {} the two answers are identical, so there is no preference to learn. Remove those rows.";
+    case Remark::kIdenticalWhenCut:
+      return "in {} the two answers are identical once cut, so there is no preference to learn. Raise max_length.";
+    case Remark::kBoundaryMoved:
+      return "in {} the prompt's last tokens change when an answer follows, so scoring starts at the first token that "
+             "differs. No text is lost.";
+    case Remark::kBoundaryLosesText:
+      return "in {} the prompt's last tokens change when an answer follows, and TRL's cut loses or alters text there. "
+             "Set token_boundary: lossless to keep it.";
+    case Remark::kOtherTurnsSkipped:
+      return "in {} an answer holds user, system or tool turns. The model reads them; only the assistant's are scored.";
+    case Remark::kOtherTurnsScored:
+      return "in {} an answer holds user, system or tool turns, which are scored, as in TRL. Set token_boundary: "
+             "lossless to score only the assistant's.";
+    case Remark::kTemplateDropsText:
+      return "in {} the chat template drops part of an answer (reasoning or tool calls, as a rule), which is then not "
+             "trained. Set chat_template to one that keeps it.";
+    case Remark::kTemplateDropsTools:
+      return "in {} the chat template ignores `tools`. Set chat_template to one that shows them to the model.";
+    case Remark::kNoEndToken:
+      return "in {} the chosen answer ends in no special token, so the model does not learn to stop. Use a chat "
+             "template that was made for this tokenizer.";
+    case Remark::kEmptyAnswer: return "in {} an answer is empty, so only its end is scored. Check those rows.";
+    case Remark::kEmptyPrompt:
+      return "in {} the prompt is empty, or the two sides share none. Check that the prompt's column is `prompt`.";
+    case Remark::kTwoStartTokens:
+      return "in {} the text starts with two BOS tokens. Remove the BOS text from the prompt: the tokenizer adds it.";
+    case Remark::kPromptRepeated:
+      return "in {} both answers begin by repeating the messages of `prompt`, which are read once.";
+    case Remark::kUnreadColumn:
+      return "in {} a `system` or `history` column holds text that is not read. Move it into the prompt.";
+    case Remark::kOtherLayout:
+      return "in {} the layout is not that of the first row. Each row is read by its own; check that no column is "
+             "missing.";
+  }
+  return {};
+}
+
+}  // namespace
+
+void Tally::count(std::int64_t line, const Remarks& remarks) {
+  ++rows_;
+  for (std::size_t kind = 0; kind < kRemarkKinds; ++kind) {
+    if (!remarks.has(static_cast<Remark>(kind))) continue;
+    Count& count = counts_[kind];
+    ++count.pairs;
+    if (count.first_lines.size() < kLinesShown) count.first_lines.push_back(line);
+  }
+}
+
+std::vector<std::string> Tally::notes(std::string_view file) const {
+  std::vector<std::string> notes;
+  for (std::size_t kind = 0; kind < kRemarkKinds; ++kind) {
+    const Count& count = counts_[kind];
+    if (count.pairs == 0) continue;
+    const std::string which = fmt::format("{} of {} {} ({} {}{})", count.pairs, rows_, rows_ == 1 ? "pair" : "pairs",
+                                          count.pairs == 1 ? "line" : "lines", fmt::join(count.first_lines, ", "),
+                                          count.pairs > std::ssize(count.first_lines) ? ", ..." : "");
+    notes.push_back(fmt::format("{}: {}", file, fmt::format(fmt::runtime(wording(static_cast<Remark>(kind))), which)));
+  }
+  return notes;
+}
+
+}  // namespace dpo

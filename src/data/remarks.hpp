@@ -1,0 +1,65 @@
+#pragma once
+
+#include <array>
+#include <bitset>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace dpo {
+
+/// Something about a pair that the user should hear of. The first two drop it.
+enum class Remark : std::uint8_t {
+  kPromptTooLong,
+  kNothingScored,
+  kCut,
+  kIdentical,
+  kIdenticalWhenCut,
+  kBoundaryMoved,
+  kBoundaryLosesText,
+  kOtherTurnsSkipped,
+  kOtherTurnsScored,
+  kTemplateDropsText,
+  kTemplateDropsTools,
+  kNoEndToken,
+  kEmptyAnswer,
+  kEmptyPrompt,
+  kTwoStartTokens,
+  kPromptRepeated,
+  kUnreadColumn,
+  kOtherLayout,
+};
+inline constexpr std::size_t kRemarkKinds = static_cast<std::size_t>(Remark::kOtherLayout) + 1;
+
+/// The remarks on one pair.
+class Remarks {
+ public:
+  void add(Remark remark, bool applies = true) {
+    if (applies) kinds_.set(static_cast<std::size_t>(remark));
+  }
+  [[nodiscard]] bool has(Remark remark) const { return kinds_.test(static_cast<std::size_t>(remark)); }
+  [[nodiscard]] bool drop_pair() const { return has(Remark::kPromptTooLong) || has(Remark::kNothingScored); }
+
+ private:
+  std::bitset<kRemarkKinds> kinds_;
+};
+
+/// Counts the remarks on a file's pairs.
+class Tally {
+ public:
+  void count(std::int64_t line, const Remarks& remarks);
+  [[nodiscard]] std::int64_t rows() const { return rows_; }
+  /// One message for each kind of remark that was made, with its count and first lines.
+  [[nodiscard]] std::vector<std::string> notes(std::string_view file) const;
+
+ private:
+  struct Count {
+    std::int64_t pairs = 0;
+    std::vector<std::int64_t> first_lines;
+  };
+  std::array<Count, kRemarkKinds> counts_;
+  std::int64_t rows_ = 0;
+};
+
+}  // namespace dpo

@@ -1,0 +1,60 @@
+#include "src/data/text.hpp"
+
+#include <fmt/core.h>
+
+#include <cstring>
+
+namespace dpo {
+namespace {
+
+bool continues_character(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) == 0x80U; }
+
+char32_t code_point(std::string_view character) {
+  char32_t code = static_cast<unsigned char>(character.front());
+  if (character.size() > 1) code &= 0x7FU >> character.size();
+  for (const char byte : character.substr(1)) code = (code << 6U) | (static_cast<unsigned char>(byte) & 0x3FU);
+  return code;
+}
+
+/// Control codes, and the marks that break a line or turn its direction.
+bool steers_terminal(char32_t code) {
+  return code < 0x20 || (code >= 0x7F && code < 0xA0) || (code >= 0x2028 && code <= 0x202E) ||
+         (code >= 0x2066 && code <= 0x2069);
+}
+
+std::string escaped(std::string_view text) {
+  std::string out;
+  while (!text.empty()) {
+    std::size_t length = 1;
+    while (length < std::min<std::size_t>(4, text.size()) && continues_character(text[length])) ++length;
+    const std::string_view character = text.substr(0, length);
+    text.remove_prefix(length);
+    switch (const char32_t code = code_point(character)) {
+      case '\n': out += "\\n"; break;
+      case '\r': out += "\\r"; break;
+      case '\t': out += "\\t"; break;
+      case '\\': out += "\\\\"; break;
+      default: out += steers_terminal(code) ? fmt::format("\\u{:04x}", unsigned{code}) : std::string(character);
+    }
+  }
+  return out;
+}
+
+}  // namespace
+
+std::size_t character_start(std::string_view text, std::size_t offset) {
+  while (offset > 0 && offset < text.size() && continues_character(text[offset])) --offset;
+  return offset;
+}
+
+bool contains(std::string_view text, std::string_view part) {
+  return part.empty() || memmem(text.data(), text.size(), part.data(), part.size()) != nullptr;
+}
+
+std::string printable(std::string_view text, std::size_t longest) {
+  if (text.size() <= longest) return escaped(text);
+  return escaped(text.substr(0, character_start(text, longest / 2))) + " [...] " +
+         escaped(text.substr(character_start(text, text.size() - longest / 2)));
+}
+
+}  // namespace dpo

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "src/config/options.hpp"
+#include "src/data/pair.hpp"
+#include "src/data/remarks.hpp"
+
+namespace dpo {
+
+/// Cuts prompt + chosen and prompt + rejected to `max_length`, each on its own, and moves the unscored tokens with
+/// which both then start into the prefix. `remarks` says what was cut, and whether the pair is to be dropped.
+Pair truncate(const TokenizedPair& whole, const Options& options, Remarks& remarks);
+
+}  // namespace dpo
