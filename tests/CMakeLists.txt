@@ -27,3 +27,7 @@ dpo_test(config_test config dpo_config)
 dpo_test(data_test data dpo_data)
 dpo_test(model_test model dpo_model)
 dpo_test(run_test run dpo_run)
+
+add_test(NAME Data.OnThreeRanks COMMAND ${MPIEXEC_EXECUTABLE} -n 3 $<TARGET_FILE:data_test> --gtest_filter=Data.*)
+set_tests_properties(Data.OnThreeRanks PROPERTIES TIMEOUT 300 ENVIRONMENT
+  "OMPI_ALLOW_RUN_AS_ROOT=1;OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1;OMPI_MCA_rmaps_base_oversubscribe=1;PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe")

@@ -1,0 +1,265 @@
+// These tests hold on any number of ranks; CTest also runs the suite on three.
+
+#include <fmt/core.h>
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <array>
+
+#include "io/files.hpp"
+#include "io/json_lines.hpp"
+#include "kernels/handle.hpp"
+#include "src/data/truncation.hpp"
+#include "tests/data/reading.hpp"
+#include "tests/support/refusal.hpp"
+
+namespace dpo::test {
+namespace {
+
+using namespace std::string_literals;
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+using Range = Branch::Range;
+
+const std::string kRow = R"({"prompt": "1", "chosen": "23", "rejected": "4"})";
+
+std::string repeated(const std::string& text, std::size_t times) {
+  std::string all;
+  while (times-- > 0) all += text;
+  return all;
+}
+
+/// What rank 0 prints.
+std::string inspected(const Options& options, std::string_view model, const std::string& file) {
+  const Scratch scratch;
+  {
+    const Handle<std::FILE*, std::fclose> out(std::fopen((scratch / "out").c_str(), "w"));
+    PairSource(options, golden_model(model), 0).inspect(file, world(), out.get());
+  }
+  std::string text = read_text(scratch / "out");
+  EXPECT_EQ(text.empty(), !world().leads());
+  world().broadcast(text);
+  return text;
+}
+
+TEST(Data, GivesTrlsTokenIds) {
+  for (const char* model : {"llama", "llama2", "mistral", "qwen2", "qwen3"}) {
+    for (const char* data : {"standard.jsonl", "chat.jsonl", "implicit.jsonl"}) {
+      EXPECT_EQ(inspected({.token_boundary = "trl", .json = true}, model, golden_dir() / "data" / data),
+                read_text(golden_dir() / "tokens" / model / data))
+          << model << ' ' << data;
+    }
+  }
+}
+
+TEST(Data, LosslessDiffersFromTrlOnlyWhereItSaysSo) {
+  for (const char* model : {"llama", "llama2", "mistral", "qwen2", "qwen3"}) {
+    for (const char* data : {"standard.jsonl", "chat.jsonl", "implicit.jsonl"}) {
+      const std::string rows = read_text(golden_dir() / "data" / data);
+      const Dataset lossless = Reading(golden_model(model)).load(rows);
+      const Dataset trl = Reading(golden_model(model), {.token_boundary = "trl"}).load(rows);
+      EXPECT_EQ(lossless.fingerprint == trl.fingerprint, lossless.notes.empty()) << model << ' ' << data;
+    }
+  }
+}
+
+TEST(Data, FilesAsPeopleSaveThemReadLikeACleanOne) {
+  const Reading reading(golden_model("qwen2"));
+  const std::uint64_t clean = reading.load(kRow + "\n" + kRow + "\n").fingerprint;
+  const std::vector<std::pair<std::string, int>> cases{
+      {kRow + "\n" + kRow, 2},
+      {"\xEF\xBB\xBF" + kRow + "\r\n\xEF\xBB\xBF" + kRow + "\r\n", 2},
+      {kRow + "\r" + kRow + "\r", 2},
+      {"\n \t\r\n  " + kRow + " \t\n\n" + kRow + "\n\n\n", 5},
+  };
+  for (const auto& [text, last_line] : cases) {
+    const Dataset dataset = reading.load(text);
+    EXPECT_EQ(dataset.fingerprint, clean) << text;
+    EXPECT_EQ(dataset.pairs.back().line, last_line) << text;
+  }
+  EXPECT_NE(reading.load(kRow).fingerprint, clean);
+}
+
+TEST(Data, ABrokenLineIsRefusedWithItsPlaceAndCause) {
+  const std::string answers =
+      R"("chosen": [{"role": "assistant", "content": "a"}], "rejected": [{"role": "assistant", "content": "b"}])";
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {R"({"prompt": "1", "chosen": "2)", "ends before its JSON does"},
+      {kRow + ",", "not valid JSON (byte 49"},
+      {kRow + "\0x"s, "NUL byte"},
+      {"{'prompt': 1}", "not valid JSON"},
+      {"[1]", "a JSON array, not an object"},
+      {"{\"prompt\": \"caf\xE9\"}", "not UTF-8"},
+      {R"({"prompt": "\ud83d"})", "surrogate"},
+      {R"({"score": 1e999})", "too large"},
+      {R"({"a": )" + repeated("[", 100000), "64 levels"},
+      {"{" + repeated(R"("a": 1,)", 2000), "1024 keys"},
+      {repeated("x", JsonLines::kLongestLine + 1), "longer than 16 MiB"},
+      {R"({"prompt": "1", "Chosen\u001b": "2"})", R"(no `chosen` (its columns: 'prompt', 'Chosen\u001b'))"},
+      {R"({"prompt": "1", "chosen": "2", "rejected": null})", "`rejected` is a JSON null"},
+      {R"({"prompt": 1, "chosen": "2", "rejected": "3"})", "`prompt` is a JSON number"},
+      {R"({"prompt": "1", "chosen": "2", "rejected": []})", "the same way"},
+      {R"({"prompt": "1", "chosen": [], "rejected": []})", "empty list"},
+      {R"({"question": "1", "chosen": "2", "rejected": "3"})", "'question' is not read"},
+      {R"({"Prompt ": "1", "chosen": "2", "rejected": "3"})", "'Prompt ' is not read"},
+      {"{" + answers + "}", "has no prompt"},
+      {R"({"prompt": ["1"], )" + answers + "}", "message 1 of `prompt` is a JSON string"},
+      {R"({"prompt": [{"from": "human"}], )" + answers + "}", "no string `role` (its keys: 'from')"},
+      {R"({"prompt": [{"role": "user"}], )" + answers + "}", "no `content`"},
+      {R"({"prompt": [{"role": "user", "content": 1}], )" + answers + "}", "a JSON number as its `content`"},
+      {R"({"prompt": [{"role": "user", "content": [{"type": "image"}]}], )" + answers + "}", "not text"},
+      {R"({"prompt": [)" + repeated("0,", 600) + "0], " + answers + "}", "512 messages"},
+      {R"({"prompt": "1", "tools": "[", )" + answers + "}", "`tools` is a string"},
+      {R"({"prompt": "1", "tools": 1, )" + answers + "}", "`tools` is a JSON number"},
+      {R"({"prompt": "1", "chat_template_kwargs": [], )" + answers + "}", "Make it an object"},
+      {R"({"prompt": "1", "chat_template_kwargs": {"messages": 1}, )" + answers + "}", "sets `messages`"},
+      {R"({"prompt": [{"role": "assistant", "content": "1"}], )" + answers + "}", "must take turns"},
+  };
+  const Reading reading(golden_model("llama2"));
+  for (const auto& broken : cases) {
+    const std::string rows = fmt::format("{0}\n\n{1}\n{0}\n", kRow, broken.first);
+    EXPECT_THAT(refusal([&] { (void)reading.load(rows); }),
+                AllOf(HasSubstr("rows.jsonl:3: "), HasSubstr(broken.second)));
+  }
+}
+
+TEST(Data, OtherFormatsAreNamed) {
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {"[\n" + kRow + "\n]", "a JSON array"},
+      {"{\n  \"prompt\": \"1\"\n}", "several lines"},
+      {"prompt,chosen,rejected\n1,2,3\n", "CSV"},
+      {"prompt\tchosen\trejected\n", "TSV"},
+      {"PAR1\x15\x04", "Parquet"},
+      {"\x1F\x8B\x08", "gzip"},
+      {"\xFF\xFE{\0"s, "UTF-16"},
+      {"{\0\"\0"s, "UTF-16"},
+      {"version https://git-lfs.github.com/spec/v1\n", "Git LFS"},
+      {"", "holds no pair"},
+      {"\n\n", "holds no pair"},
+  };
+  const Reading reading(golden_model("qwen2"));
+  for (const auto& file : cases) {
+    EXPECT_THAT(refusal([&] { (void)reading.load(file.first); }),
+                AllOf(HasSubstr("rows.jsonl:"), HasSubstr(file.second)));
+  }
+  const PairSource source({}, golden_model("qwen2"), 0);
+  EXPECT_THAT(refusal([&] { (void)source.load("absent.jsonl", world()); }), HasSubstr("absent.jsonl: cannot be read"));
+  EXPECT_THAT(refusal([&] { (void)source.load(golden_dir(), world()); }), HasSubstr("directory"));
+}
+
+TEST(Data, ManyBatchesKeepTheFilesOrderAndReportItsFirstBrokenLine) {
+  constexpr int kRows = 3000;
+  const std::string padding(3000, ' ');
+  const auto rows = [&](int first_broken) {
+    std::string text;
+    for (int line = 1; line <= kRows; ++line) {
+      const bool broken = line >= first_broken && (line - first_broken) % 7 == 0;
+      text += fmt::format(R"({{"prompt": "{}", "chosen": {}, "rejected": "b"}}{}{})", line, broken ? "0" : R"("a")",
+                          padding, '\n');
+    }
+    return text;
+  };
+  const Reading reading(golden_model("qwen2"));
+  const Dataset dataset = reading.load(rows(kRows + 1));
+  ASSERT_EQ(std::ssize(dataset.pairs), kRows);
+  for (int line = 1; line <= kRows; ++line) {
+    ASSERT_EQ(dataset.pairs[line - 1].line, line);
+    ASSERT_EQ(reading.tokenizer().decode(dataset.pairs[line - 1].prefix), std::to_string(line));
+  }
+  const std::string too_long(JsonLines::kLongestLine + 1, 'x');
+  for (const int line : {1, 500, 2222, kRows}) {
+    EXPECT_THAT(refusal([&] { (void)reading.load(rows(line) + too_long); }),
+                HasSubstr(fmt::format(".jsonl:{}: ", line)));
+  }
+}
+
+TEST(Data, TokensBeyondTheModelAreRefused) {
+  const Reading reading(golden_model("qwen2"));
+  const std::string file = reading.write(kRow);
+  const std::int32_t eos = reading.tokenizer().id_of("<|im_end|>").value_or(0);
+  EXPECT_THAT(refusal([&] { (void)PairSource({}, golden_model("qwen2"), eos).load(file, world()); }),
+              HasSubstr(":1: the token '<|im_end|>'"));
+  EXPECT_EQ(PairSource({}, golden_model("qwen2"), eos + 1).load(file, world()).pairs.size(), 1U);
+}
+
+TEST(Data, WhatMaxLengthDropsOrCutsIsCounted) {
+  const std::string full = R"({"prompt": "1234", "chosen": "5", "rejected": "6"})"
+                           "\n";
+  const Reading reading(golden_model("qwen2"), {.max_length = 4});  // a digit is a token
+  const Dataset dataset =
+      reading.load(kRow + "\n" + repeated(full, 6) + R"({"prompt": "12", "chosen": "345", "rejected": "346"})");
+  EXPECT_EQ(dataset.pairs.size(), 2U);
+  EXPECT_THAT(dataset.notes, ElementsAre(HasSubstr("dropped 6 of 8 pairs (lines 2, 3, 4, 5, 6, ...): the prompt alone"),
+                                         HasSubstr("cut 1 of 8 pairs (line 8)"),
+                                         HasSubstr("(line 8) the two answers are identical once cut")));
+  EXPECT_THAT(refusal([&] { (void)reading.load(full); }), AllOf(HasSubstr("No pair is left"), HasSubstr("max_length")));
+}
+
+TEST(Data, InspectShowsWhatIsScored) {
+  const Reading reading(golden_model("qwen2"));
+  const std::string file = reading.write(R"({"prompt": "1\n\u001b\u009b", "chosen": "23", "rejected": "4"})"
+                                         "\n"
+                                         R"({"prompt": "123456789", "chosen": "1", "rejected": "2"})");
+  EXPECT_THAT(inspected({.max_length = 7}, "qwen2", file),
+              AllOf(HasSubstr("1 of 2 pairs kept"), HasSubstr("  shared    1\\n\\u001b\\u009b\n"),
+                    HasSubstr("  chosen    ⟦23⟧\n"), HasSubstr("  rejected  ⟦4<|im_end|>⟧\n"),
+                    testing::ContainsRegex("prompt \\+ longer answer( +8){5} +8.0\n"),
+                    HasSubstr("computes 9 tokens and scores 4"), HasSubstr("dropped 1 of 2 pairs (line 2)")));
+  EXPECT_EQ(std::ranges::count(inspected({.max_length = 7, .json = true}, "qwen2", file), '\n'), 1);
+}
+
+TEST(Data, TheDemosPairsAreCleanAndDistinct) {
+  const Reading reading(golden_model("qwen2"));
+  const std::filesystem::path demo = source_dir() / "configs/demo";
+  Dataset dataset = reading.load(read_text(demo / "train.jsonl") + read_text(demo / "eval.jsonl"));
+  EXPECT_THAT(dataset.notes, IsEmpty());
+  std::ranges::sort(dataset.pairs, {}, &Pair::prefix);
+  EXPECT_TRUE(std::ranges::adjacent_find(dataset.pairs, {}, &Pair::prefix) == dataset.pairs.end());
+}
+
+TEST(Truncation, CutsEachSideAndSharesWhatIsCommonAndUnscored) {
+  struct Case {
+    std::optional<std::int64_t> max_length;
+    std::string mode;
+    TokenIds prompt;
+    TokenIds prefix;
+    Branch chosen;
+    Branch rejected;
+  };
+  const std::vector<Case> cases{
+      {std::nullopt, "keep_start", {1, 2, 3}, {1, 2, 3}, {{7, 8, 9}, {{0, 3}}}, {{7, 6}, {{0, 2}}}},
+      {5, "keep_start", {1, 2, 3}, {1, 2, 3}, {{7, 8}, {{0, 2}}}, {{7, 6}, {{0, 2}}}},
+      {6, "keep_end", {1, 2, 3}, {1, 2, 3}, {{7, 8, 9}, {{0, 3}}}, {{7, 6}, {{0, 2}}}},
+      {5, "keep_end", {1, 2, 3}, {}, {{2, 3, 7, 8, 9}, {{2, 5}}}, {{1, 2, 3, 7, 6}, {{3, 5}}}},
+      {5, "keep_end", {1, 1, 1}, {1, 1}, {{7, 8, 9}, {{0, 3}}}, {{1, 7, 6}, {{1, 3}}}},
+      {2, "keep_end", {1, 2, 3}, {}, {{8, 9}, {{1, 2}}}, {{7, 6}, {{1, 2}}}},
+      {9, "keep_start", {}, {7}, {{8, 9}, {{0, 2}}}, {{6}, {{0, 1}}}},
+  };
+  for (const Case& want : cases) {
+    SCOPED_TRACE(&want - cases.data());
+    Remarks remarks;
+    const Pair pair = truncate({want.prompt, {7, 8, 9}, {7, 6}, 1, {{0, 3}}, {{0, 2}}},
+                               {.max_length = want.max_length, .truncation_mode = want.mode}, remarks);
+    EXPECT_EQ(pair.prefix, want.prefix);
+    EXPECT_EQ(pair.chosen.tokens, want.chosen.tokens);
+    EXPECT_EQ(pair.chosen.scored, want.chosen.scored);
+    EXPECT_EQ(pair.rejected.tokens, want.rejected.tokens);
+    EXPECT_EQ(pair.rejected.scored, want.rejected.scored);
+  }
+}
+
+TEST(Truncation, ClipsScoredRangesAndDropsASideWithNone) {
+  const TokenizedPair whole{{1}, {2, 3, 4, 5, 6}, {2, 7, 8}, 1, {{1, 2}, {3, 5}}, {{2, 3}}};
+  Remarks remarks;
+  const Pair pair = truncate(whole, {.max_length = 5}, remarks);
+  EXPECT_THAT(pair.prefix, ElementsAre(1, 2));
+  EXPECT_THAT(pair.chosen.scored, ElementsAre(Range{0, 1}, Range{2, 3}));
+  EXPECT_FALSE(remarks.drop_pair());
+  truncate(whole, {.max_length = 3}, remarks);
+  EXPECT_TRUE(remarks.has(Remark::kNothingScored));
+}
+
+}  // namespace
+}  // namespace dpo::test
