@@ -79,6 +79,7 @@ SpecialTokens special_tokens_of(const Json& settings) {
   const auto add_named = [&](const std::string& name, const Json& entry) {
     if (entry.is_null() || tokens.by_name.contains(name)) return;
     tokens.all.push_back(token_from(entry, true));
+    tokens.all.back().special = true;
     tokens.by_name[name] = tokens.all.back().content;
   };
   for (const char* name : kStandardNames) add_named(name, settings.value(name, Json()));
@@ -129,7 +130,11 @@ std::map<std::int64_t, AddedToken> listed_tokens(const fs::path& folder, const J
     });
     return tokens;
   }
-  const auto special = blaming(folder / "tokenizer_config.json", [&] { return special_tokens_of(settings); });
+  const auto special = blaming(folder / "tokenizer_config.json", [&] {
+    Json named = settings;
+    named.erase("additional_special_tokens");  // transformers has not seen special_tokens_map.json's yet
+    return special_tokens_of(named);
+  });
   blaming(folder / "added_tokens.json", [&] {
     const Json ids = read_if_present(folder / "added_tokens.json");
     for (const auto& item : ids.items()) {
@@ -223,9 +228,9 @@ Pipeline load_pipeline(const fs::path& folder) {
     std::vector<TokenFinder::Entry> raw;
     std::vector<TokenFinder::Entry> normalized;
     for (const auto& [id, token] : added.by_id()) {
-      auto& entry = (token.normalized ? normalized : raw).emplace_back();
-      entry = {token, id, split_special && token.special};
+      TokenFinder::Entry entry{token, id, split_special && token.special};
       if (token.normalized) entry.token.content = normalizer(token.content);
+      (token.normalized ? normalized : raw).push_back(std::move(entry));
     }
     return Pipeline{.raw_tokens = TokenFinder(std::move(raw)),
                     .normalizer = std::move(normalizer),
