@@ -108,11 +108,10 @@ class Download {
   bool fetch(const std::string& name) {
     if (fs::exists(snapshot_ / name)) return true;
     if (cached_.is_known_absent(commit_, name)) return false;
-    std::optional<RemoteFile> file = remote_.find(commit_, name);
-    if (!file) {
-      cached_.mark_absent(commit_, name);
-      return false;
-    }
+    const Lookup lookup = remote_.find(commit_, name);
+    const std::optional<RemoteFile>& file = lookup.file;
+    if (lookup.never_there) cached_.mark_absent(commit_, name);
+    if (!file) return false;
     if (file->commit != commit_)
       throw HubFailure("the server gave files of two commits", "Run again, or check HF_ENDPOINT.");
     cached_.add(*file, [&](const fs::path& draft) { remote_.download(*file, draft); });
@@ -127,7 +126,7 @@ class Download {
 
 std::string current_commit(RemoteRepository& remote, const std::string& revision, bool patient) {
   for (const char* name : kMainFiles) {
-    if (const std::optional<RemoteFile> file = remote.find(revision, name, patient)) return file->commit;
+    if (const std::optional<RemoteFile> file = remote.find(revision, name, patient).file) return file->commit;
   }
   throw HubFailure(
       fmt::format("it is no local folder, and the Hub has no config.json for it at revision '{}'", revision),

@@ -190,7 +190,7 @@ void RemoteRepository::wait_after(int failures) const {
   std::this_thread::sleep_for(settings_.first_retry * (1 << (failures - 1)));
 }
 
-std::optional<RemoteFile> RemoteRepository::find(const std::string& revision, const std::string& file, bool patient) {
+Lookup RemoteRepository::find(const std::string& revision, const std::string& file, bool patient) {
   const HttpRequest request{.url = url_of(revision, file), .timeout = settings_.metadata_timeout};
   HttpResponse response = follow(request);
   for (int failures = 1; patient && may_pass(response) && failures < kAttempts; ++failures) {
@@ -198,7 +198,7 @@ std::optional<RemoteFile> RemoteRepository::find(const std::string& revision, co
     response = follow(request);
   }
   const std::string code = response.header("x-error-code");
-  if (response.status == 404 && (code == "EntryNotFound" || code.empty())) return std::nullopt;  // mirrors give no code
+  if (response.status == 404 && (code == "EntryNotFound" || code.empty())) return {.never_there = !code.empty()};
   if (may_pass(response) || response.status >= 400) fail(response, file);
   std::optional<RemoteFile> found = describe(response, file);
   if (!found) {
@@ -206,7 +206,7 @@ std::optional<RemoteFile> RemoteRepository::find(const std::string& revision, co
                                  host_of(settings_.endpoint), file),
                      kCheckEndpoint);
   }
-  return found;
+  return {.file = std::move(found)};
 }
 
 void RemoteRepository::download(const RemoteFile& file, const fs::path& draft) {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "io/hub/http.hpp"
 #include "io/hub/settings.hpp"
@@ -25,13 +26,18 @@ struct RemoteFile {
   std::int64_t size = 0;
 };
 
+struct Lookup {
+  std::optional<RemoteFile> file;
+  bool never_there = false;  ///< the Hub itself says so; a mirror's bare 404 may not last
+};
+
 /// A repository on the Hub. Retries what may pass, and then throws HubFailure.
 class RemoteRepository {
  public:
   RemoteRepository(HubSettings settings, std::string name);
 
-  /// Empty if there is no such file. `patient` is false where a cached copy makes retries not worth their time.
-  std::optional<RemoteFile> find(const std::string& revision, const std::string& file, bool patient = true);
+  /// `patient` is false where a cached copy makes retries not worth their time.
+  Lookup find(const std::string& revision, const std::string& file, bool patient = true);
   /// Completes `draft`, which may hold the start of the file already.
   void download(const RemoteFile& file, const std::filesystem::path& draft);
 
