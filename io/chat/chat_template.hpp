@@ -11,6 +11,7 @@
 namespace dpo {
 
 /// A Jinja chat template, parsed once, that renders as Transformers' `apply_chat_template` does. Copies are cheap.
+/// io/chat/limits.hpp bounds the size of a template and the work of one rendering.
 class ChatTemplate {
  public:
   /// `origin` names the place in messages. Throws InputError for a syntax error or an unsupported construct.
@@ -26,6 +27,7 @@ class ChatTemplate {
   [[nodiscard]] const std::string& source() const;
 
   /// `variables` is an object: messages, add_generation_prompt, tools, bos_token, eos_token, ...
+  /// As in Transformers, `tools` and `documents` are none when left out, and `add_generation_prompt` is false.
   /// `now` is the time that `strftime_now` formats, as UTC. Safe to call from several threads.
   /// Throws InputError, with the template's own `raise_exception` text where that is the cause.
   [[nodiscard]] std::string render(const Json& variables, std::time_t now) const;
