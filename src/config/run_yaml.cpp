@@ -35,6 +35,10 @@ std::string to_yaml(const Options& options) {
 
 Options read_options(const std::filesystem::path& file) { return apply_settings({}, read_settings(file)).options; }
 
+Options parse_options(const std::string& yaml, const std::filesystem::path& file) {
+  return apply_settings({}, parse_settings(yaml, file)).options;
+}
+
 std::vector<std::string> result_changing_differences(const Options& before, const Options& after) {
   std::vector<std::string> differences;
   for (const OptionGroup& group : option_groups()) {

@@ -26,6 +26,8 @@ struct Setting {
 
 /// The file's settings in order. Throws InputError unless it is one YAML map that has each name once.
 std::vector<Setting> read_settings(const std::filesystem::path& file);
+/// The same for text that came from `file`.
+std::vector<Setting> parse_settings(const std::string& text, const std::filesystem::path& file);
 
 /// `setting`, whose one item is YAML or JSON such as `[a, b]`, with that item taken apart.
 Setting unfold(const Setting& setting);

@@ -63,13 +63,7 @@ void refuse_second_document(const std::filesystem::path& file, const std::string
   }
 }
 
-YAML::Node load(const std::filesystem::path& file) {
-  std::error_code unsized;  // a pipe has no size, and read_text() explains a missing file
-  if (std::filesystem::file_size(file, unsized) > kLargestFile && !unsized) {
-    throw InputError(
-        fmt::format("{}: is over 1 MiB, too large for a file of options. Give --config the YAML file.", file.string()));
-  }
-  const std::string text = with_spaces_for_indents(read_text(file));
+YAML::Node load(const std::string& text, const std::filesystem::path& file) {
   try {
     YAML::Node root = YAML::Load(text);
     if (!root.IsMap() && !root.IsNull()) {
@@ -106,11 +100,11 @@ void fill(Setting& setting, const YAML::Node& value) {
 
 }  // namespace
 
-std::vector<Setting> read_settings(const std::filesystem::path& file) {
+std::vector<Setting> parse_settings(const std::string& text, const std::filesystem::path& file) {
   constexpr std::size_t kMostSettings = 1000;
   std::vector<Setting> settings;
   std::map<std::string, int> lines;
-  for (const auto& entry : load(file)) {
+  for (const auto& entry : load(with_spaces_for_indents(text), file)) {
     Setting setting{canonical_name(entry.first.Scalar()), place_of(file, entry.first.Mark())};
     const auto earlier = lines.emplace(setting.name, entry.first.Mark().line + 1);
     if (!earlier.second) {
@@ -125,6 +119,15 @@ std::vector<Setting> read_settings(const std::filesystem::path& file) {
     settings.push_back(std::move(setting));
   }
   return settings;
+}
+
+std::vector<Setting> read_settings(const std::filesystem::path& file) {
+  std::error_code unsized;  // a pipe has no size, and read_text() explains a missing file
+  if (std::filesystem::file_size(file, unsized) > kLargestFile && !unsized) {
+    throw InputError(
+        fmt::format("{}: is over 1 MiB, too large for a file of options. Give --config the YAML file.", file.string()));
+  }
+  return parse_settings(read_text(file), file);
 }
 
 Setting unfold(const Setting& setting) {

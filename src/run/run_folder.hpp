@@ -17,7 +17,8 @@ class FolderClaim;
 class RunFolder {
  public:
   /// Writes nothing. Throws InputError if the folder is not writable, holds an input of this run, or (without
-  /// `overwrite_output_dir`) holds another run or something that is not a run.
+  /// `overwrite_output_dir`) holds another run or something that is not a run. Job logs and hidden files do not count.
+  /// A file that no run wrote is never replaced, so one with the name of a run's file is refused in any case.
   RunFolder(const Options& resolved, std::uint64_t data_fingerprint);
   ~RunFolder();
 
@@ -31,7 +32,7 @@ class RunFolder {
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 
  private:
-  bool holds_this_run_finished() const;
+  [[nodiscard]] bool holds_this_run_finished() const;
   void write_state(bool finished) const;
 
   Options options_;
