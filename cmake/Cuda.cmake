@@ -18,7 +18,9 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90) # sm_80 code also runs on 8.6 and 8.9; PTX serves later cards
 endif()
 enable_language(CUDA)
-string(APPEND CMAKE_CUDA_FLAGS " -std=c++20") # CMake 3.25 ignores CMAKE_CUDA_STANDARD 20
+# CUDA follows CMAKE_CXX_STANDARD, but before 3.25.2 CMake does not know the flag for it.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 find_package(CUDAToolkit REQUIRED)
 
 set(hints ${CUDAToolkit_LIBRARY_DIR}/.. ${PROJECT_SOURCE_DIR}/.deps ENV CUDNN_ROOT ENV NCCL_ROOT)
