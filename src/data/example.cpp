@@ -17,6 +17,8 @@ using namespace std::string_view_literals;
 
 constexpr std::size_t kMostMessages = 512;  // finding an answer's turns renders the chat once for each
 
+/// The roles that chat templates know.
+constexpr std::array kStandardRoles{"system"sv, "developer"sv, "user"sv, "assistant"sv, "tool"sv, "ipython"sv};
 constexpr std::array kOtherRoles{"user"sv,         "human"sv,    "system"sv,  "developer"sv,  "tool"sv,
                                  "tool_results"sv, "function"sv, "ipython"sv, "observation"sv};
 /// What other layouts call their prompt.
@@ -101,6 +103,7 @@ Messages read_messages(const Json& value, std::string_view column, std::string_v
     for (const auto& item : message.items()) {
       if (!item.value().is_null() || item.key() == "content") kept[item.key()] = item.value();
     }
+    if (is_among(kStandardRoles, text_of(kept["role"]))) kept["role"] = folded(text_of(kept["role"]));
   }
   return messages;
 }
@@ -220,6 +223,11 @@ Example read_chat(const Json& row) {
   return {std::move(pair), Layout::kWholeChats};
 }
 
+bool has_unknown_role(const Messages& messages) {
+  return std::ranges::any_of(messages,
+                             [](const Json& message) { return !is_among(kStandardRoles, text_of(message["role"])); });
+}
+
 bool prompt_holds(const PlainPair& pair, std::string_view text) { return contains(pair.prompt, text); }
 
 bool prompt_holds(const ChatPair& pair, std::string_view text) {
@@ -258,6 +266,11 @@ Example read_example(const Json& row) {
   Example example = chosen.is_array() || field(row, "prompt").is_array() ? read_chat(row) : read_plain(row);
   for (const char* column : {"system", "history"}) {
     example.remarks.add(Remark::kUnreadColumn, is_unread(field(row, column), example));
+  }
+  if (const auto* chat = std::get_if<ChatPair>(&example.pair)) {
+    for (const Messages* part : {&chat->prompt, &chat->chosen, &chat->rejected}) {
+      example.remarks.add(Remark::kUnknownRole, has_unknown_role(*part));
+    }
   }
   return example;
 }

@@ -46,6 +46,9 @@ std::string_view wording(Remark remark) {
       return "in {} the text starts with two BOS tokens. Remove the BOS text from the prompt: the tokenizer adds it.";
     case Remark::kPromptRepeated:
       return "in {} both answers begin by repeating the messages of `prompt`, which are read once.";
+    case Remark::kUnknownRole:
+      return "in {} a message has an unusual role, which many chat templates skip. Use system, user, assistant or "
+             "tool.";
     case Remark::kUnreadColumn:
       return "in {} a `system` or `history` column holds text that is not read. Move it into the prompt.";
     case Remark::kOtherLayout:

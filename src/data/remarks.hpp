@@ -27,6 +27,7 @@ enum class Remark : std::uint8_t {
   kEmptyPrompt,
   kTwoStartTokens,
   kPromptRepeated,
+  kUnknownRole,
   kUnreadColumn,
   kOtherLayout,
 };

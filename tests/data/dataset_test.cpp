@@ -205,7 +205,7 @@ TEST(Data, InspectShowsWhatIsScored) {
   EXPECT_THAT(inspected({.max_length = 7}, "qwen2", file),
               AllOf(HasSubstr("1 of 2 pairs kept"), HasSubstr("  shared    1\\n\\u001b\\u009b\n"),
                     HasSubstr("  chosen    ⟦23⟧\n"), HasSubstr("  rejected  ⟦4<|im_end|>⟧\n"),
-                    testing::ContainsRegex("prompt \\+ longer answer( +8){5} +8.0\n"),
+                    HasSubstr("prompt + longer answer  " + repeated("        8", 5) + "      8.0\n"),
                     HasSubstr("computes 9 tokens and scores 4"), HasSubstr("dropped 1 of 2 pairs (line 2)")));
   EXPECT_EQ(std::ranges::count(inspected({.max_length = 7, .json = true}, "qwen2", file), '\n'), 1);
 }

@@ -175,6 +175,7 @@ TEST(Tokens, OtherWaysToWriteAChatGiveTheSamePair) {
            chat_row({}, chosen, rejected, R"(, "prompt": null, "tools": null, "chat_template_kwargs": null)"),
            chat_row({}, {assistant("Yo")}, {assistant("No")}, R"(, "prompt": "Hi")"),
            chat_row({user("Hi")}, chosen, rejected),
+           chat_row({say(" USER ", "Hi")}, {say("Assistant", "Yo")}, {assistant("No")}),
            fmt::format(R"({{"prompt": [{}], "chosen": "Yo", "rejected": "No"}})", user("Hi")),
        }) {
     EXPECT_EQ(reading.load(row).fingerprint, reading.load(greeting()).fingerprint) << row;
@@ -201,6 +202,7 @@ TEST(Tokens, OddRowsAreKeptAndCounted) {
   const std::string call = R"({"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "look_up"}}]})";
   const std::vector<std::pair<std::string, std::string>> cases{
       {plain_row("Hi", " Yo", " Yo"), "identical, so"},
+      {chat_row({say("human", "Hi")}, {say("gpt", "Yo")}, {assistant("No")}), "unusual role"},
       {plain_row("Hi", "", " No"), "an answer is empty"},
       {plain_row("<|begin|>Hi", " Yo", " No"), "two BOS"},
       {R"({"system": "Be kind.", "prompt": "Hi", "chosen": " Yo", "rejected": " No"})", "is not read"},
@@ -265,11 +267,14 @@ TEST_F(RealTemplates, Llama3HasOneBosAndScoresBothSidesOfASpanningToken) {
 TEST_F(RealTemplates, NoneHasItsUserTurnsScored) {
   const std::string row =
       chat_row({user("QUESTION")}, {assistant("ONE"), user("QUESTION"), assistant("TWO")}, {assistant("SIX")});
-  for (const fs::path file : fs::directory_iterator(public_dir() / "chat-templates")) {
+  for (const fs::directory_entry& entry : fs::directory_iterator(public_dir() / "chat-templates")) {
+    const fs::path& file = entry.path();
     if (file.stem() == "jinja-constructs") continue;
     const Reading reading = with(file.stem());
     const auto only = [](const char* answer) {
-      return AllOf(HasSubstr(answer), Not(testing::ContainsRegex("QUESTION|[Uu]ser|INST|[Aa]ssistant|model")));
+      return AllOf(HasSubstr(answer),
+                   Not(testing::AnyOf(HasSubstr("QUESTION"), HasSubstr("user"), HasSubstr("User"), HasSubstr("INST"),
+                                      HasSubstr("ssistant"), HasSubstr("model"))));
     };
     EXPECT_THAT(reading.scored(reading.load(row).pairs.at(0).chosen), ElementsAre(only("ONE"), only("TWO"))) << file;
   }
