@@ -26,10 +26,12 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
   return cost[a.size()][b.size()];
 }
 
+/// Of the words that are more than an initial already, so that lr is not lora_r.
 std::string initials(std::string_view name) {
   std::string letters;
   for (std::size_t i = 0; i < name.size(); ++i) {
-    if (i == 0 || name[i - 1] == '_') letters += name[i];
+    const bool starts_word = i == 0 || name[i - 1] == '_';
+    if (starts_word && i + 1 < name.size()) letters += name[i];
   }
   return letters;
 }

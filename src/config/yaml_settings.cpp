@@ -32,13 +32,16 @@ std::string with_spaces_for_indents(std::string text) {
   return text;
 }
 
-/// Notes where a document's first value is.
+/// Notes where a document and its first value start.
 class FirstValue : public YAML::EventHandler {
  public:
   void OnScalar(const YAML::Mark& at, const std::string&, YAML::anchor_t, const std::string&) override {
     if (mark.is_null()) mark = at;
   }
-  void OnDocumentStart(const YAML::Mark&) override { mark = YAML::Mark::null_mark(); }
+  void OnDocumentStart(const YAML::Mark& at) override {
+    start = at;
+    mark = YAML::Mark::null_mark();
+  }
   void OnDocumentEnd() override {}
   void OnNull(const YAML::Mark&, YAML::anchor_t) override {}
   void OnAlias(const YAML::Mark&, YAML::anchor_t) override {}
@@ -47,6 +50,7 @@ class FirstValue : public YAML::EventHandler {
   void OnMapStart(const YAML::Mark&, const std::string&, YAML::anchor_t, YAML::EmitterStyle::value) override {}
   void OnMapEnd() override {}
 
+  YAML::Mark start;
   YAML::Mark mark;
 };
 
@@ -56,10 +60,25 @@ void refuse_second_document(const std::filesystem::path& file, const std::string
   std::istringstream stream(text);
   YAML::Parser parser(stream);
   FirstValue value;
-  for (int document = 0; document < kDocumentsToTry && parser.HandleNextDocument(value); ++document) {
+  for (int document = 0; parser.HandleNextDocument(value); ++document) {
+    if (document == kDocumentsToTry) {
+      throw InputError(fmt::format("{}: has a stray comma or '---'. {}", place_of(file, value.start), kForm));
+    }
     if (document == 0 || value.mark.is_null()) continue;
     throw InputError(fmt::format("{}: a second YAML document starts here, after a '---' or a change of indentation. {}",
                                  place_of(file, value.mark), kForm));
+  }
+}
+
+/// yaml-cpp lets an open quote swallow the rest of the file, but not the mark that ends a document.
+void refuse_open_quote(const std::filesystem::path& file, const std::string& text, const YAML::Node& root) {
+  if (text.find('\0') != std::string::npos) return;  // UTF-16, to which these bytes cannot be added
+  try {
+    YAML::Load(text + "\n...\n");
+  } catch (const YAML::Exception&) {
+    YAML::Mark last_key;
+    for (const auto& entry : root) last_key = entry.first.Mark();
+    throw InputError(fmt::format("{}: a quote is opened and never closed. Close it.", place_of(file, last_key)));
   }
 }
 
@@ -70,6 +89,7 @@ YAML::Node load(const std::string& text, const std::filesystem::path& file) {
       throw InputError(fmt::format("{}: holds no options. {}", place_of(file, root.Mark()), kForm));
     }
     refuse_second_document(file, text);
+    refuse_open_quote(file, text, root);
     return root;
   } catch (const YAML::Exception& error) {
     throw InputError(fmt::format("{}: is not valid YAML here or just above ({}). {} Close every quote and bracket.",
