@@ -21,7 +21,11 @@ Values items_if_any(const Call& call) { return call.subject.truthy() ? items_of(
 /// Follows an `attribute` argument such as "function.name" or "parts.0".
 Value follow(Workspace& space, Value item, const Argument& attribute, const Argument& fallback = {}) {
   if (!given(attribute)) return item;
-  if (!attribute->is_text()) return get_item(space, item, *attribute);
+  const auto step = [&](const Value& key) {
+    const Value found = get_item(space, item, key);
+    return given(fallback) && found.is<Undefined>() ? *fallback : found;
+  };
+  if (!attribute->is_text()) return step(*attribute);
   const std::string_view path = attribute->as_text();
   space.spend_on(path);
   for (size_t start = 0; start <= path.size();) {
@@ -29,8 +33,7 @@ Value follow(Workspace& space, Value item, const Argument& attribute, const Argu
     int64_t index = -1;
     const bool numeric =
         std::from_chars(part.data(), part.data() + part.size(), index).ptr == part.data() + part.size();
-    item = get_item(space, item, numeric && index >= 0 ? Value(index) : Value(part));
-    if (given(fallback) && item.is<Undefined>()) item = *fallback;
+    item = step(numeric && index >= 0 ? Value(index) : Value(part));
     start += part.size() + 1;
   }
   return item;
