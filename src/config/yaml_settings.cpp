@@ -3,6 +3,7 @@
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
+#include <boost/algorithm/string/replace.hpp>
 #include <sstream>
 
 #include "io/files.hpp"
@@ -22,7 +23,9 @@ std::string place_of(const std::filesystem::path& file, const YAML::Mark& mark) 
 }
 
 /// YAML forbids tabs as indentation, but editors write them; in a file this flat they can mean only one thing.
-std::string with_spaces_for_indents(std::string text) {
+/// No-break spaces come with text that is pasted from a web page.
+std::string with_plain_spaces(std::string text) {
+  boost::algorithm::replace_all(text, "\xC2\xA0", " ");
   if (text.find('\n') == std::string::npos) std::replace(text.begin(), text.end(), '\r', '\n');
   bool in_indent = true;
   for (char& c : text) {
@@ -124,7 +127,7 @@ std::vector<Setting> parse_settings(const std::string& text, const std::filesyst
   constexpr std::size_t kMostSettings = 1000;
   std::vector<Setting> settings;
   std::map<std::string, int> lines;
-  for (const auto& entry : load(with_spaces_for_indents(text), file)) {
+  for (const auto& entry : load(with_plain_spaces(text), file)) {
     Setting setting{canonical_name(entry.first.Scalar()), place_of(file, entry.first.Mark())};
     const auto earlier = lines.emplace(setting.name, entry.first.Mark().line + 1);
     if (!earlier.second) {

@@ -22,10 +22,10 @@ void copy_if_present(const fs::path& from, const fs::path& to) {
 /// Transformers 4 ignores `rope_parameters`, and would rotate with its defaults without a word.
 void add_old_rope_keys(Json& config) {
   Json rope = config.value("rope_parameters", Json());
-  if (!rope.is_object()) return;
-  if (rope.contains("rope_theta") && !config.contains("rope_theta")) config["rope_theta"] = rope["rope_theta"];
-  const bool is_scaled = rope.value("rope_type", rope.value("type", Json("default"))) != "default";
-  if (is_scaled && config.value("rope_scaling", Json()).is_null()) config["rope_scaling"] = rope;
+  if (!rope.is_object() || !config.value("rope_scaling", Json()).is_null()) return;
+  if (rope.contains("rope_theta")) config["rope_theta"] = rope["rope_theta"];
+  rope.erase("rope_theta");
+  if (rope.value("rope_type", rope.value("type", Json("default"))) != "default") config["rope_scaling"] = rope;
 }
 
 Json model_config(Json config, DType weights_type) {

@@ -77,6 +77,7 @@ TEST_F(Config, ReadsYamlAsPeopleTypeIt) {
        "beta", "0.5"},
       {"seed: 1\rbeta: 0.5\r", "beta", "0.5"},
       {"---\nbeta:\t.5  # half\n...\n---\n", "beta", "0.5"},
+      {"beta:\u00A0.5", "beta", "0.5"},
       {"", "beta", "0.1"},
       {R"({"beta": 2})", "beta", "2"},
       {"learning_rate: 5e-7", "learning_rate", "5.0e-07"},
@@ -279,7 +280,7 @@ TEST_F(Config, EveryGoldenCaseParsesAndSurvivesRunYaml) {
 
 TEST_F(Config, RunYamlKeepsAwkwardValues) {
   Options options;
-  options.output_dir = "a: b #c \"d\" \\ \xC3\xA9 ";
+  options.output_dir = "a: b #c \"d\" \\ \u00E9\u00A0 ";
   options.dataset_name = "1e3";
   options.model_revision = "no";
   options.beta = 0.1 + 0.2;
