@@ -11,18 +11,18 @@
 #include "io/tokenizer/tokenizer.hpp"
 #include "mpi/world.hpp"
 #include "src/config/options.hpp"
-#include "src/data/layout.hpp"
 #include "src/data/pair.hpp"
+#include "src/data/row_layout.hpp"
 
 namespace dpo {
 
 struct Dataset {
-  std::vector<Pair> pairs;                ///< in file order; never empty
-  std::vector<std::string> notes;         ///< what was dropped, cut or odd; each a whole message that names the file
-  std::uint64_t fingerprint = 0;          ///< of the pairs' ids and scored ranges, not of their line numbers
-  std::optional<std::int32_t> end_token;  ///< the special token that ends the scored answers
-  Layout layout = Layout::kStrings;       ///< of the first row
-  std::int64_t rows = 0;                  ///< in the file, the dropped ones included
+  std::vector<Pair> pairs;                 ///< in file order; never empty
+  std::vector<std::string> notes;          ///< what was dropped, cut or odd; each a whole message that names the file
+  std::uint64_t fingerprint = 0;           ///< of the pairs' ids and scored ranges, not of their line numbers
+  std::optional<std::int32_t> end_token;   ///< the special token that ends the scored answers
+  RowLayout layout = RowLayout::kStrings;  ///< of the first row
+  std::int64_t rows = 0;                   ///< in the file, the dropped ones included
 };
 
 /// Turns data files into pairs, with one tokenizer and one set of options. Bad input throws InputError.

@@ -3,9 +3,9 @@
 #include <string>
 #include <string_view>
 
-#include "src/data/layout.hpp"
 #include "src/data/pair.hpp"
 #include "src/data/remarks.hpp"
+#include "src/data/row_layout.hpp"
 
 namespace dpo {
 
@@ -14,7 +14,7 @@ struct EncodedRow {
   static constexpr std::int32_t kNoToken = -1;
 
   TokenizedPair pair;
-  Layout layout = Layout::kStrings;
+  RowLayout layout = RowLayout::kStrings;
   Remarks remarks;
   std::int32_t end_token = kNoToken;  ///< the special token that ends the chosen answer
 };

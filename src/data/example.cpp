@@ -180,10 +180,10 @@ Example read_plain(const Json& row) {
   const std::string_view rejected = text_of(row["rejected"]);
   if (!row.contains("prompt")) {
     refuse_misnamed_prompt(row, chosen);
-    return {split_texts(chosen, rejected), Layout::kWholeStrings};
+    return {split_texts(chosen, rejected), RowLayout::kWholeStrings};
   }
   const std::string_view prompt = text_of(text_or_messages(row, "prompt"));
-  return {PlainPair{std::string(prompt), std::string(chosen), std::string(rejected)}, Layout::kStrings};
+  return {PlainPair{std::string(prompt), std::string(chosen), std::string(rejected)}, RowLayout::kStrings};
 }
 
 Messages read_answer(const Json& row, const char* column) {
@@ -208,7 +208,7 @@ Example read_chat(const Json& row) {
       drop_first_messages(pair, repeated);
       remarks.add(Remark::kPromptRepeated);
     }
-    return {std::move(pair), Layout::kMessages, remarks};
+    return {std::move(pair), RowLayout::kMessages, remarks};
   }
 
   const std::size_t shared = std::min(shared_messages(pair.chosen, pair.rejected), most_shared);
@@ -220,7 +220,7 @@ Example read_chat(const Json& row) {
   }
   pair.prompt.assign(pair.chosen.begin(), pair.chosen.begin() + static_cast<std::ptrdiff_t>(shared));
   drop_first_messages(pair, shared);
-  return {std::move(pair), Layout::kWholeChats};
+  return {std::move(pair), RowLayout::kWholeChats};
 }
 
 bool has_unknown_role(const Messages& messages) {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "io/json.hpp"
-#include "src/data/layout.hpp"
 #include "src/data/remarks.hpp"
+#include "src/data/row_layout.hpp"
 
 namespace dpo {
 
@@ -30,7 +30,7 @@ struct ChatPair {
 /// A preference pair as text, whatever columns it came from.
 struct Example {
   std::variant<PlainPair, ChatPair> pair;
-  Layout layout = Layout::kStrings;
+  RowLayout layout = RowLayout::kStrings;
   Remarks remarks;
 };
 
