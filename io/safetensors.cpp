@@ -31,11 +31,13 @@ constexpr std::int64_t kLengthBytes = 8;
 constexpr std::uint64_t kLargestHeader = 100'000'000;  // the format's own limit
 constexpr std::uint64_t kLargestSize = 1ULL << 60;     // leaves room to add offsets
 
-constexpr std::array<std::pair<DType, std::string_view>, 5> kTypeNames{{{DType::float32, "F32"},
+// I8 holds bitsandbytes' codes, which are taken as bytes. The first name of a type is the one written.
+constexpr std::array<std::pair<DType, std::string_view>, 6> kTypeNames{{{DType::float32, "F32"},
                                                                         {DType::bfloat16, "BF16"},
                                                                         {DType::float16, "F16"},
                                                                         {DType::int32, "I32"},
-                                                                        {DType::uint8, "U8"}}};
+                                                                        {DType::uint8, "U8"},
+                                                                        {DType::uint8, "I8"}}};
 
 struct File {
   fs::path path;
@@ -274,6 +276,10 @@ TensorFiles TensorFiles::open_model(const fs::path& folder) {
   TensorFiles files;
   files.index_ = std::move(index);
   return files;
+}
+
+TensorFiles TensorFiles::open_adapter(const fs::path& folder) {
+  return open_file(folder / "adapter_model.safetensors");
 }
 
 TensorFiles TensorFiles::open_file(const fs::path& file) {

@@ -34,6 +34,8 @@ class TensorFiles {
  public:
   /// `model.safetensors`, or the shards that `model.safetensors.index.json` names.
   static TensorFiles open_model(const std::filesystem::path& folder);
+  /// The weights in a PEFT adapter's folder.
+  static TensorFiles open_adapter(const std::filesystem::path& folder);
   static TensorFiles open_file(const std::filesystem::path& file);
 
   /// In alphabetical order.
