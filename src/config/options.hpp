@@ -146,6 +146,8 @@ struct Options {
 
 inline bool uses_lora(const Options& options) { return options.use_peft || !options.adapter_name_or_path.empty(); }
 
+inline bool has_evaluation_set(const Options& options) { return !options.eval_dataset_name.empty(); }
+
 /// Whether `loss_type` has any of `names`.
 inline bool has_loss(const Options& options, std::initializer_list<std::string_view> names) {
   return std::find_first_of(options.loss_type.begin(), options.loss_type.end(), names.begin(), names.end()) !=

@@ -38,7 +38,7 @@ Schedule::Schedule(const Options& options, std::int64_t pairs)
       first_evaluation_(options.eval_delay *
                         static_cast<double>(options.eval_strategy == "epoch" ? steps_per_epoch_ : 1)),
       logs_first_step_(options.logging_first_step),
-      has_evaluation_set_(!options.eval_dataset_name.empty()),
+      has_evaluation_set_(has_evaluation_set(options)),
       evaluates_on_start_(options.eval_on_start) {}
 
 bool Schedule::logs_after(std::int64_t steps_done) const {

@@ -44,6 +44,21 @@ std::optional<std::int32_t> most_common(const std::map<std::int32_t, std::int64_
 PairSource::PairSource(const Options& options, const std::filesystem::path& tokenizer_folder, std::int64_t vocabulary)
     : options_(options), tokenizer_folder_(tokenizer_folder), vocabulary_(vocabulary), tokenizer_(tokenizer_folder) {}
 
+Dataset PairSource::training(const World& world) const { return load(options_.dataset_name, world); }
+
+std::optional<Dataset> PairSource::evaluation(const World& world) const {
+  if (!has_evaluation_set(options_)) return std::nullopt;
+  return load(options_.eval_dataset_name, world);
+}
+
+void PairSource::inspect(const World& world, std::FILE* out) const { inspect(options_.dataset_name, world, out); }
+
+void fetch_data(const Options& options) {
+  for (const std::string& name : {options.dataset_name, options.eval_dataset_name}) {
+    if (!name.empty()) const JsonLines readable(name);
+  }
+}
+
 Dataset PairSource::load(const std::string& dataset_name, const World& world) const {
   std::vector<Pair> pairs;
   Dataset dataset = read(dataset_name, world, [&](const TokenizedPair&, Pair cut) { pairs.push_back(std::move(cut)); });

@@ -31,6 +31,15 @@ class PairSource {
   /// Token ids must be below `vocabulary`, unless that is 0.
   PairSource(const Options& options, const std::filesystem::path& tokenizer_folder, std::int64_t vocabulary);
 
+  /// The pairs to train on. Collective: the ranks share the work, and each gets all pairs.
+  [[nodiscard]] Dataset training(const World& world) const;
+
+  /// The pairs to evaluate on; none unless has_evaluation_set(). Collective.
+  [[nodiscard]] std::optional<Dataset> evaluation(const World& world) const;
+
+  /// The `inspect` command, on the training pairs. Collective; rank 0 prints to `out`.
+  void inspect(const World& world, std::FILE* out) const;
+
   /// Collective: the ranks share the work, and each gets all pairs.
   [[nodiscard]] Dataset load(const std::string& dataset_name, const World& world) const;
 
@@ -49,5 +58,8 @@ class PairSource {
   std::int64_t vocabulary_;
   Tokenizer tokenizer_;
 };
+
+/// Brings the training and evaluation sets that are on the Hub into the cache. Not collective.
+void fetch_data(const Options& options);
 
 }  // namespace dpo
