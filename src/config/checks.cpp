@@ -112,9 +112,9 @@ class Checker {
       if (options_.lengths.empty()) lacks("lengths", "a CSV file of token counts (prompt, chosen, rejected)");
       return;
     }
-    const bool has_own_pairs = command_.command == Command::eval && !options_.eval_dataset_name.empty();
-    if (command_.command != Command::plan && !has_own_pairs && options_.dataset_name.empty()) {
-      lacks("dataset_name", "a file of preference pairs");
+    const bool has_own_pairs = command_.command == Command::eval && has_evaluation_set(options_);
+    if (command_.command != Command::plan && !has_own_pairs && !has_training_set(options_)) {
+      lacks("dataset_name", "a file, folder or Hub data set of preference pairs");
     }
   }
 

@@ -10,6 +10,7 @@
 
 #include "kernels/errors.hpp"
 #include "src/config/checks.hpp"
+#include "src/config/dataset_options.hpp"
 #include "src/config/help.hpp"
 #include "src/config/settings.hpp"
 #include "src/config/words.hpp"
@@ -85,6 +86,7 @@ Invocation resolve(const CommandSpec& command, const std::string& config, const 
   settings.insert(settings.end(), flags.begin(), flags.end());
   Applied applied = apply_settings(defaults_of(command.command), settings);
   applied.options.config = config;
+  prefer_flagged_dataset(applied);
   check_combination(command, applied);
 
   Invocation invocation{.command = command.command, .options = applied.options, .notes = notes_on(command, applied)};

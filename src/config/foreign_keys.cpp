@@ -51,9 +51,8 @@ bool is_harmless(const UnsupportedKey& key, const Setting& setting) {
 std::span<const std::string_view> inert_keys() { return kInertKeys; }
 
 std::span<const UnsupportedKey> unsupported_keys() {
-  constexpr std::string_view kOneDataset = "Write the pairs to a file, and name it in dataset_name";
+  constexpr std::string_view kMixture = "List the data sets under datasets";
   constexpr std::string_view kAdamW = "Remove it: the optimizer is AdamW, with float32 state";
-  constexpr std::string_view kOneLimit = "Remove it: as in TRL 1.9, max_length is the only limit";
   constexpr std::string_view kLoraOnly = "Remove it: only LoRA on the layers in lora_target_modules is trained";
   constexpr std::string_view kOrder = "Remove it: pairs come in a seeded order, or in file order with shuffle: false";
   constexpr std::string_view kLoading = "Use dtype, model_revision, load_in_4bit, load_in_8bit and ref_quantization";
@@ -74,16 +73,9 @@ std::span<const UnsupportedKey> unsupported_keys() {
       {"lora_modules_to_save", {}, kLoraOnly},
       {"lora_target_parameters", {}, kLoraOnly},
       {"lora_task_type", {"causal_lm"}, "Use CAUSAL_LM"},
-      {"datasets", {}, kOneDataset},
-      {"dataset_mixer", {}, kOneDataset},
-      {"dataset_mixture", {}, kOneDataset},
-      {"dataset_splits", {}, kOneDataset},
-      {"dataset_config", {"default"}, kOneDataset},
-      {"dataset_train_split", {"train"}, kOneDataset},
-      {"dataset_test_split", {"test"}, "Write the pairs to a file, and name it in eval_dataset_name"},
-      {"test_split_size", {}, "Write the held-out pairs to a file, and name it in eval_dataset_name"},
-      {"max_prompt_length", {}, kOneLimit},
-      {"max_completion_length", {}, kOneLimit},
+      {"dataset_mixer", {}, kMixture},
+      {"dataset_mixture", {}, kMixture},
+      {"dataset_splits", {}, kMixture},
       {"dataloader_drop_last", {"false"}, "Remove it: a short last step is trained, and divides by its own count"},
       {"train_sampling_strategy", {"random"}, kOrder},
       {"group_by_length", {"false"}, kOrder},

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "src/config/dataset_options.hpp"
+
 namespace dpo {
 namespace {
 
@@ -19,12 +21,11 @@ constexpr Range kGibibytes{.low = 0, .high = 1e6, .excludes_low = true};
 
 bool has_constant_rate(const Options& o) { return o.lr_scheduler_type.starts_with("constant"); }
 bool can_warm_up(const Options& o) { return o.lr_scheduler_type != "constant"; }
-bool evaluates(const Options& o) { return !o.eval_dataset_name.empty(); }
 
 constexpr Condition kLora{"use_peft: true", uses_lora};
 constexpr Condition kFourBit{"load_in_4bit: true", [](const Options& o) { return o.load_in_4bit; }};
 constexpr Condition kSynced{"sync_ref_model: true", [](const Options& o) { return o.sync_ref_model; }};
-constexpr Condition kEvaluation{"eval_dataset_name", evaluates};
+constexpr Condition kEvaluation{"an evaluation set", has_evaluation_set};
 
 Specs leaving_result_alone(Specs specs) {
   for (OptionSpec& spec : specs) spec.changes_result = false;
@@ -155,10 +156,6 @@ Specs reference_options() {
 
 Specs data_options() {
   return {
-      {.name = "dataset_name",
-       .member = &Options::dataset_name,
-       .help = "The preference pairs to train on.",
-       .is_path = true},
       {.name = "chat_template",
        .member = &Options::chat_template,
        .help = "A Jinja file, or one of chatml, llama2, llama3, tulu and zephyr. Unset, the model's.",
@@ -170,10 +167,19 @@ Specs data_options() {
        .member = &Options::max_length,
        .help = "The most tokens in a prompt and one answer; null cuts nothing.",
        .range = {.low = 2, .high = 1e9}},
+      {.name = "max_prompt_length",
+       .member = &Options::max_prompt_length,
+       .help = "Keep only so many of a prompt's last tokens, before max_length applies.",
+       .range = kCount},
+      {.name = "max_completion_length",
+       .member = &Options::max_completion_length,
+       .help = "Keep only so many of an answer's first tokens, before max_length applies.",
+       .range = kCount},
       {.name = "truncation_mode",
        .member = &Options::truncation_mode,
-       .help = "Which end of a longer text stays. keep_start drops a pair whose prompt fills max_length.",
-       .choices = {"keep_start", "keep_end"},
+       .help = "Which end of a longer text stays. keep_start drops a pair whose prompt fills max_length. "
+               "proportional shortens both the prompt and the answers, as LLaMA-Factory does.",
+       .choices = {"keep_start", "keep_end", "proportional"},
        .needs = {"max_length", [](const Options& o) { return o.max_length.has_value(); }}},
       {.name = "token_boundary",
        .member = &Options::token_boundary,
@@ -363,13 +369,9 @@ Specs layout_options() {
 
 Specs evaluation_options() {
   return leaving_result_alone({
-      {.name = "eval_dataset_name",
-       .member = &Options::eval_dataset_name,
-       .help = "Pairs to evaluate on. They are always scored at the end of training.",
-       .is_path = true},
       {.name = "eval_strategy",
        .member = &Options::eval_strategy,
-       .help = "When else to evaluate.",
+       .help = "When to evaluate, besides at the end of training.",
        .choices = {"no", "steps", "epoch"},
        .alias = "evaluation_strategy",
        .needs = kEvaluation},
@@ -377,8 +379,8 @@ Specs evaluation_options() {
        .member = &Options::eval_steps,
        .help = "Steps between evaluations. Below 1, a share of the run. Unset, logging_steps.",
        .range = kInterval,
-       .needs = {"eval_dataset_name and eval_strategy: steps",
-                 [](const Options& o) { return evaluates(o) && o.eval_strategy == "steps"; }}},
+       .needs = {"an evaluation set and eval_strategy: steps",
+                 [](const Options& o) { return has_evaluation_set(o) && o.eval_strategy == "steps"; }}},
       {.name = "eval_delay",
        .member = &Options::eval_delay,
        .help = "Steps, or epochs if eval_strategy counts those, before the first evaluation.",
@@ -462,6 +464,7 @@ const std::vector<OptionGroup>& option_groups() {
       {"Quantization", quantization_options()},
       {"LoRA", lora_options()},
       {"Reference", reference_options()},
+      {"Data sets", dataset_options()},
       {"Data", data_options()},
       {"Objective", objective_options()},
       {"Steps", step_options()},

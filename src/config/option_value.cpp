@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "kernels/errors.hpp"
+#include "src/config/dataset_options.hpp"
 #include "src/config/scheduler_keys.hpp"
 #include "src/config/words.hpp"
 
@@ -98,7 +99,7 @@ class Reader {
   }
 
   void read(std::vector<std::string>& values) const {
-    values = list(Setting::Shape::words);
+    values = list(spec_.is_path ? Setting::Shape::map : Setting::Shape::words);
     if (values.empty()) values = Options().*std::get<std::vector<std::string> Options::*>(spec_.member);
     if (spec_.choices.empty()) return;
     for (std::string& value : values) {
@@ -127,6 +128,9 @@ class Reader {
       read_key(kwargs, inner);
     }
   }
+
+  void read(ColumnMap& columns) const { columns = read_column_map(setting_); }
+  void read(std::vector<DatasetEntry>& entries) const { entries = read_mixture(setting_); }
 
  private:
   static void read_key(SchedulerKwargs& kwargs, const Setting& entry) {
@@ -193,7 +197,8 @@ class Reader {
 
   /// The items of a YAML list, of several words, of "a,b" or of "[a, b]".
   [[nodiscard]] std::vector<std::string> list(Setting::Shape allowed) const {
-    const std::string_view only = setting_.items.size() == 1 ? trimmed(setting_.items.front()) : "";
+    const bool is_one = setting_.shape == Setting::Shape::words && setting_.items.size() == 1;
+    const std::string_view only = is_one ? trimmed(setting_.items.front()) : "";
     const bool folded = only.starts_with('{') || (only.starts_with('[') && only.ends_with(']'));
     const Setting given = folded ? unfold(setting_) : setting_;
     if (given.shape != Setting::Shape::words && given.shape != allowed) refuse_as("a block of keys or lists");
@@ -201,7 +206,7 @@ class Reader {
     std::vector<std::string> words;
     for (std::string item : given.items) {
       const bool is_pattern = item.find_first_of("\\*(|{") != std::string::npos;
-      if (is_pattern || given.shape == Setting::Shape::map) {
+      if (is_pattern || spec_.is_path || given.shape == Setting::Shape::map) {
         words.push_back(std::move(item));
         continue;
       }
@@ -265,12 +270,16 @@ std::string text_of(const SchedulerKwargs& kwargs) {
   return text.empty() ? text : text + "}";
 }
 
+std::string text_of(const ColumnMap& columns) { return column_map_text(columns); }
+std::string text_of(const std::vector<DatasetEntry>& entries) { return mixture_text(entries); }
+
 }  // namespace
 
 bool is_switch(const OptionSpec& spec) { return holds<bool, std::optional<bool>>(spec); }
 
 bool is_list(const OptionSpec& spec) {
-  return holds<std::vector<std::string>, std::vector<double>, SchedulerKwargs>(spec);
+  return holds<std::vector<std::string>, std::vector<double>, SchedulerKwargs, ColumnMap, std::vector<DatasetEntry>>(
+      spec);
 }
 
 std::string accepted_values(const OptionSpec& spec) {
@@ -282,7 +291,8 @@ std::string accepted_values(const OptionSpec& spec) {
   if (holds<double>(spec)) return "a number" + limits;
   if (holds<std::optional<double>>(spec)) return fmt::format("a number{}, or {}", limits, spec.unset);
   if (holds<std::vector<double>>(spec)) return "numbers" + limits;
-  if (holds<SchedulerKwargs>(spec)) return "key=value pairs or a map";
+  if (holds<SchedulerKwargs, ColumnMap>(spec)) return "key=value pairs or a map";
+  if (holds<std::vector<DatasetEntry>>(spec)) return "a list of data sets";
   if (is_list(spec)) return spec.choices.empty() ? "names" : "one or more of " + listed(spec.choices, "and");
   if (!spec.choices.empty()) return listed(spec.choices, "or");
   return spec.is_path ? "a path" : "text";

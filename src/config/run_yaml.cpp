@@ -16,7 +16,7 @@ bool counts(const OptionSpec& spec, const Options& options) {
 
 /// Whether two spellings, such as `model` and `./model/`, name one file.
 bool same_file(const OptionSpec& spec, const Options& before, const Options& after) {
-  if (!spec.is_path) return false;
+  if (!spec.is_path || is_list(spec)) return false;
   const auto member = std::get<std::string Options::*>(spec.member);
   std::error_code missing;
   return std::filesystem::equivalent(before.*member, after.*member, missing);

@@ -19,7 +19,7 @@ class Schedule {
   [[nodiscard]] double learning_rate(std::int64_t step) const { return learning_rate_.at(step); }
   /// Unlike the Trainer's, also true after the last step, so that a short run prints something.
   [[nodiscard]] bool logs_after(std::int64_t steps_done) const;
-  /// With `steps_done` 0, this is `eval_on_start`. Never true without `eval_dataset_name`; with it, always true at
+  /// With `steps_done` 0, this is `eval_on_start`. Never true without an evaluation set; with one, always true at
   /// the end.
   [[nodiscard]] bool evaluates_after(std::int64_t steps_done) const;
 

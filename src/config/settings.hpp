@@ -21,6 +21,7 @@ struct Setting {
   std::string name;
   std::string place;               ///< "run.yaml:14", or kCommandLine.
   std::vector<std::string> items;  ///< None for null, one for a scalar, and "key=value" for each entry of a map.
+                                   ///< A nested list or map is one line of YAML.
   Shape shape = Shape::words;
 };
 

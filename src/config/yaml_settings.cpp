@@ -100,11 +100,20 @@ YAML::Node load(const std::string& text, const std::filesystem::path& file) {
   }
 }
 
+std::string on_one_line(const YAML::Node& node) {
+  YAML::Node copy = YAML::Clone(node);
+  copy.SetStyle(YAML::EmitterStyle::Flow);
+  YAML::Emitter emitter;
+  emitter << copy;
+  return emitter.c_str();
+}
+
 void fill(Setting& setting, const YAML::Node& value) {
   std::size_t bytes = 0;
   const auto add = [&](const std::string& prefix, const YAML::Node& item) {
-    if (item.IsMap() || item.IsSequence()) setting.shape = Setting::Shape::nested;
-    setting.items.push_back(prefix + item.Scalar());
+    const bool nests = item.IsMap() || item.IsSequence();
+    if (nests) setting.shape = Setting::Shape::nested;
+    setting.items.push_back(prefix + (nests ? on_one_line(item) : item.Scalar()));
     bytes += setting.items.back().size() + 1;
     if (bytes > kLargestValue) {
       throw InputError(
