@@ -26,16 +26,17 @@ struct TensorHeader {
 /// How a safetensors header spells `type`, such as "BF16".
 std::string_view safetensors_name(DType type);
 
-/// The files that a `*.safetensors.index.json` names, each once. Throws InputError for one outside the index's folder.
+/// The files that a `*.index.json` names, each once. Throws InputError for one outside the index's folder.
 std::vector<std::string> shard_names(const std::filesystem::path& index);
 
 /// The tensors of a checkpoint. Opening reads and checks headers only, and throws InputError for a bad file.
 class TensorFiles {
  public:
-  /// `model.safetensors`, or the shards that `model.safetensors.index.json` names.
+  /// `model.safetensors` or the shards that its index names; failing those, `pytorch_model.bin` or its shards.
   static TensorFiles open_model(const std::filesystem::path& folder);
-  /// The weights in a PEFT adapter's folder.
+  /// `adapter_model.safetensors`, or else `adapter_model.bin`.
   static TensorFiles open_adapter(const std::filesystem::path& folder);
+  /// A PyTorch file if it ends in `.bin`, or else a safetensors file.
   static TensorFiles open_file(const std::filesystem::path& file);
 
   /// In alphabetical order.
