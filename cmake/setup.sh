@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs what is missing, and says so: setup.sh [build] [cuda] [lint]
-# System packages come from apt; NVIDIA's wheels and the Python linters go to .deps/.
+# Installs what is missing, and says so: setup.sh [build] [arrow] [cuda] [lint]
+# System packages come from apt; Apache's and NVIDIA's wheels and the Python linters go to .deps/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -9,11 +9,13 @@ build_packages=(
   g++ cmake pkg-config ninja-build ccache ca-certificates
   libopenmpi-dev openmpi-bin libtrilinos-kokkos-dev libopenblas-dev libhdf5-dev
   libboost-program-options-dev libyaml-cpp-dev nlohmann-json3-dev libonig-dev libutf8proc-dev
-  libfmt-dev libxxhash-dev 'libcurl4-openssl-dev|libcurl4-gnutls-dev' libgtest-dev libgmock-dev
+  zlib1g-dev libcsv-dev
+  libfmt-dev libxxhash-dev libssl-dev 'libcurl4-openssl-dev|libcurl4-gnutls-dev' libgtest-dev libgmock-dev
 )
 lint_packages=(clang-format clang-tidy shellcheck)
 python_linters=(ruff==0.14.0 mypy==1.18.2)
 cudnn_frontend=1.23.0
+pyarrow=27.0.0
 
 say() { echo "setup: $*" >&2; }
 
@@ -68,6 +70,15 @@ has_header() {
   return 1
 }
 
+# Goes on where it cannot install: the build then reads no Parquet, and says so.
+set_up_arrow() {
+  [[ -d .deps/pyarrow-$pyarrow.dist-info ]] && return
+  pkg-config --atleast-version=21 parquet 2>/dev/null && return
+  say "installing Arrow's libraries in .deps/"
+  pip_install --no-deps --only-binary :all: --upgrade --target .deps "pyarrow==$pyarrow" ||
+    say "Arrow could not be installed"
+}
+
 set_up_cuda() {
   local nvcc toolkit major wheels=() wanted=no
   if ! nvcc=$(PATH=$PATH${CUDA_PATH:+:$CUDA_PATH/bin} command -v "${CUDACXX:-nvcc}"); then
@@ -110,10 +121,11 @@ set_up_lint() {
 for group in "$@"; do
   case $group in
     build) install_packages "${build_packages[@]}" ;;
+    arrow) set_up_arrow ;;
     cuda) set_up_cuda ;;
     lint) set_up_lint ;;
     *)
-      say "unknown group '$group'. Choose among build, cuda and lint."
+      say "unknown group '$group'. Choose among build, arrow, cuda and lint."
       exit 2
       ;;
   esac

@@ -9,6 +9,8 @@
 #include <fstream>
 #include <random>
 
+#include "io/files.hpp"
+#include "io/hub/listing.hpp"
 #include "kernels/handle.hpp"
 
 namespace dpo {
@@ -18,9 +20,9 @@ namespace {
 
 using Descriptor = Handle<int, close, -1>;
 
-std::string folder_name(const std::string& name) {
-  std::string folder = "models--";
-  for (const char letter : name) folder += letter == '/' ? "--" : std::string(1, letter);
+std::string folder_name(const Repository& repository) {
+  std::string folder = fmt::format("{}--", repository.kind.plural);
+  for (const char letter : repository.name) folder += letter == '/' ? "--" : std::string(1, letter);
   return folder;
 }
 
@@ -51,9 +53,17 @@ void publish(const fs::path& draft, const fs::path& path) {
   fs::rename(draft, path);
 }
 
+void replace_file(const fs::path& path, const std::string& text) {
+  fs::create_directories(path.parent_path());
+  const fs::path draft = private_draft(path);
+  if (!(std::ofstream(draft) << text << std::flush)) fail_to_write(draft);
+  publish(draft, path);
+}
+
 }  // namespace
 
-CachedRepository::CachedRepository(const fs::path& cache, const std::string& name) : root_(cache / folder_name(name)) {}
+CachedRepository::CachedRepository(const fs::path& cache, const Repository& repository)
+    : root_(cache / folder_name(repository)) {}
 
 bool CachedRepository::exists() const { return fs::is_directory(root_); }
 
@@ -66,12 +76,16 @@ std::optional<std::string> CachedRepository::commit_of(const std::string& revisi
 }
 
 void CachedRepository::set_commit(const std::string& revision, const std::string& commit) const {
-  if (commit_of(revision) == commit) return;
-  const fs::path ref = root_ / "refs" / revision;
-  fs::create_directories(ref.parent_path());
-  const fs::path draft = private_draft(ref);
-  if (!(std::ofstream(draft) << commit << std::flush)) fail_to_write(draft);
-  publish(draft, ref);
+  if (commit_of(revision) != commit) replace_file(root_ / "refs" / revision, commit);
+}
+
+std::optional<Listing> CachedRepository::listing(const std::string& commit) const {
+  const fs::path file = root_ / "trees" / (commit + ".json");
+  return access(file.c_str(), R_OK) == 0 ? decode_listing(read_text(file)) : std::nullopt;
+}
+
+void CachedRepository::set_listing(const std::string& commit, const Listing& listing) const {
+  replace_file(root_ / "trees" / (commit + ".json"), encode_listing(listing));
 }
 
 bool CachedRepository::is_known_absent(const std::string& commit, const std::string& file) const {
@@ -98,7 +112,7 @@ void CachedRepository::add(const RemoteFile& file, const std::function<void(cons
     publish(draft, blob);
   }
   const fs::path new_link = private_draft(link);  // renaming replaces a dangling link in one step
-  fs::create_symlink(fs::path("../../blobs") / file.etag, new_link);
+  fs::create_symlink(blob.lexically_relative(link.parent_path()), new_link);
   fs::rename(new_link, link);
 }
 

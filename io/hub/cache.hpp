@@ -5,25 +5,29 @@
 #include <optional>
 #include <string>
 
-#include "io/hub/remote.hpp"
+#include "io/hub/repository.hpp"
 
 namespace dpo {
 
-/// One model's part of the cache, in huggingface_hub's layout:
+/// One repository's part of the cache, in huggingface_hub's layout (a data set's starts with `datasets--`):
 ///
 ///     models--OWNER--NAME/refs/REVISION           the commit that a branch or tag last named
 ///                        /blobs/ETAG              contents
 ///                        /snapshots/COMMIT/FILE   links to blobs
+///                        /trees/COMMIT.json       the list of a commit's files
 ///                        /.no_exist/COMMIT/FILE   marks for files that the Hub does not have
 class CachedRepository {
  public:
-  CachedRepository(const std::filesystem::path& cache, const std::string& name);
+  CachedRepository(const std::filesystem::path& cache, const Repository& repository);
 
   [[nodiscard]] bool exists() const;
   [[nodiscard]] std::filesystem::path snapshot(const std::string& commit) const;
 
   [[nodiscard]] std::optional<std::string> commit_of(const std::string& revision) const;
   void set_commit(const std::string& revision, const std::string& commit) const;
+
+  [[nodiscard]] std::optional<Listing> listing(const std::string& commit) const;
+  void set_listing(const std::string& commit, const Listing& listing) const;
 
   [[nodiscard]] bool is_known_absent(const std::string& commit, const std::string& file) const;
   void mark_absent(const std::string& commit, const std::string& file) const;

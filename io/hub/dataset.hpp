@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "io/hub/settings.hpp"
+
 namespace dpo {
 
 /// One split of a data set, in the terms of `datasets.load_dataset`.
@@ -21,5 +23,8 @@ struct DatasetRequest {
 /// data set only those are downloaded. A missing split or configuration is an InputError that
 /// lists those present.
 std::vector<std::filesystem::path> resolve_dataset(const DatasetRequest& request);
+
+/// The same, with `settings` in place of the environment and of `cache_dir`.
+std::vector<std::filesystem::path> resolve_dataset(const DatasetRequest& request, const HubSettings& settings);
 
 }  // namespace dpo

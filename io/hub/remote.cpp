@@ -8,8 +8,12 @@
 #include <charconv>
 #include <cstdio>
 #include <fstream>
+#include <set>
 #include <thread>
 #include <utility>
+
+#include "io/hub/checksum.hpp"
+#include "io/hub/listing.hpp"
 
 namespace dpo {
 namespace fs = std::filesystem;
@@ -20,7 +24,8 @@ constexpr int kAttempts = 4;
 constexpr int kMostRedirects = 10;
 constexpr std::int64_t kSmallestAnnounced = 1'000'000;
 constexpr std::chrono::seconds kProgressPeriod(5);
-constexpr const char* kCheckEndpoint = "Check HF_ENDPOINT and any proxy, or give a local folder.";
+constexpr std::size_t kLargestAnswer = 32 << 20;
+constexpr std::size_t kMostPages = 2000;  // of 1,000 entries each on the Hub
 
 /// "https://host:port", with any user and password.
 std::string origin_of(const std::string& url) { return url.substr(0, url.find('/', url.find("://") + 3)); }
@@ -53,6 +58,20 @@ std::optional<RemoteFile> describe(const HttpResponse& response, const std::stri
       !file.etag.empty() && file.etag.size() <= 128 && std::all_of(file.etag.begin(), file.etag.end(), is_plain);
   if (!usable_tag || !is_commit_hash(file.commit) || file.size < 0) return std::nullopt;
   return file;
+}
+
+/// The address that a Link header marks as next, or "".
+std::string next_page(const std::string& links) {
+  for (std::size_t open = links.find('<'); open != std::string::npos;) {
+    const std::size_t close = links.find('>', open);
+    if (close == std::string::npos) break;
+    const std::size_t following = links.find('<', close);
+    std::string parameters = links.substr(close, following - close);
+    std::erase_if(parameters, [](char letter) { return letter == '"' || letter == ' '; });
+    if (parameters.find("rel=next") != std::string::npos) return links.substr(open + 1, close - open - 1);
+    open = following;
+  }
+  return "";
 }
 
 double megabytes(std::int64_t bytes) { return static_cast<double>(bytes) / 1e6; }
@@ -130,15 +149,18 @@ class Receiver {
 
 }  // namespace
 
-bool is_commit_hash(const std::string& text) {
-  return text.size() == 40 && text.find_first_not_of("0123456789abcdef") == std::string::npos;
-}
-
-RemoteRepository::RemoteRepository(HubSettings settings, std::string name)
-    : settings_(std::move(settings)), name_(std::move(name)), session_(settings_.certificates) {}
+RemoteRepository::RemoteRepository(HubSettings settings, Repository repository)
+    : settings_(std::move(settings)), repository_(std::move(repository)), session_(settings_.certificates) {}
 
 std::string RemoteRepository::url_of(const std::string& revision, const std::string& file) const {
-  return fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, name_, url_segment(revision), url_segment(file));
+  std::string url = fmt::format("{}/{}{}/resolve/{}", settings_.endpoint, repository_.kind.url_prefix, repository_.name,
+                                url_segment(revision));
+  for (const fs::path& segment : fs::path(file)) url += "/" + url_segment(segment);
+  return url;
+}
+
+std::string RemoteRepository::api_url(const std::string& query) const {
+  return fmt::format("{}/api/{}/{}/{}", settings_.endpoint, repository_.kind.plural, repository_.name, query);
 }
 
 HttpResponse RemoteRepository::follow(HttpRequest request) {
@@ -170,20 +192,26 @@ HttpResponse RemoteRepository::follow(HttpRequest request) {
 void RemoteRepository::fail(const HttpResponse& response, const std::string& file) const {
   const std::string host = host_of(settings_.endpoint);
   const std::string code = response.header("x-error-code");
+  const std::string_view noun = repository_.kind.noun;
   if (may_pass(response)) {
     const std::string cause = response.failure.empty() ? fmt::format("HTTP {}", response.status) : response.failure;
-    throw HubFailure(fmt::format("{} cannot be reached for {} ({})", host, file, cause),
-                     "Run again to resume, fill the cache from a machine with a network, or give a local folder.");
+    throw HubFailure(
+        fmt::format("{} cannot be reached for {} ({})", host, file, cause),
+        "Run again to resume, run 'dpo_hpc download' on a machine with a network, or give a local folder.");
   }
-  if (code == "RevisionNotFound") throw HubFailure("the model has no such revision", "Check model_revision.");
+  if (code == "RevisionNotFound") {
+    throw HubFailure(fmt::format("the {} has no such revision as '{}'", noun, repository_.revision),
+                     "Give one of its branches, tags or commits.");
+  }
   const char* token =
       settings_.token.empty() ? "set HF_TOKEN or run 'hf auth login'" : "check that your token may read it";
   if (code == "GatedRepo") {
-    throw HubFailure("the model is gated", fmt::format("Accept its terms on its page at {}, and {}.", host, token));
+    throw HubFailure(fmt::format("the {} is gated", noun),
+                     fmt::format("Accept its terms on its page at {}, and {}.", host, token));
   }
   throw HubFailure(
-      fmt::format("{} has no such model, or denies access to it (HTTP {} for {})", host, response.status, file),
-      fmt::format("Check the name or the folder's path; if the model is private, {}.", token));
+      fmt::format("{} has no such {}, or denies access to it (HTTP {} for {})", host, noun, response.status, file),
+      fmt::format("Check the name or the path; if the {} is private, {}.", noun, token));
 }
 
 void RemoteRepository::wait_after(int failures) const {
@@ -209,9 +237,55 @@ Lookup RemoteRepository::find(const std::string& revision, const std::string& fi
   return {.file = std::move(found)};
 }
 
+HttpResponse RemoteRepository::ask(const std::string& url, const std::string& subject, bool patient,
+                                   std::string& body) {
+  const auto receive = [&](const HttpResponse&, std::string_view piece) {
+    if (body.size() > kLargestAnswer) throw HubFailure("the server's answer has no end", kCheckEndpoint);
+    body += piece;
+  };
+  for (int failures = 1;; ++failures) {
+    body.clear();
+    HttpResponse response = follow({.url = url, .timeout = settings_.metadata_timeout, .receive = receive});
+    if (!may_pass(response) && response.status < 400) return response;
+    if (!may_pass(response) || !patient || failures == kAttempts) fail(response, subject);
+    wait_after(failures);
+  }
+}
+
+std::string RemoteRepository::current_commit(bool patient) {
+  std::string body;
+  ask(api_url("revision/" + url_segment(repository_.revision)), "its description", patient, body);
+  return parse_commit(body);
+}
+
+Listing RemoteRepository::list(const std::string& commit) {
+  Listing listing;
+  std::set<std::string> seen;
+  std::string body;
+  for (std::string url = api_url("tree/" + commit + "?recursive=true&expand=false"); !url.empty();) {
+    if (!seen.insert(url).second || seen.size() > kMostPages) {
+      throw HubFailure("the server's list of files has no end", kCheckEndpoint);
+    }
+    url = next_page(ask(url, "its list of files", true, body).header("link"));
+    if (url.starts_with('/')) url.insert(0, origin_of(settings_.endpoint));
+    parse_tree_page(body, listing);
+  }
+  return listing;
+}
+
 void RemoteRepository::download(const RemoteFile& file, const fs::path& draft) {
+  // The first try may have built on a damaged draft.
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    transfer(file, draft);
+    if (agrees_with_tag(draft, file.etag)) return;
+    fs::remove(draft);
+  }
+  throw HubFailure(fmt::format("{} came twice with a wrong checksum", file.name), kCheckEndpoint);
+}
+
+void RemoteRepository::transfer(const RemoteFile& file, const fs::path& draft) {
   const bool announced = !settings_.quiet && file.size >= kSmallestAnnounced;
-  Receiver receiver(file, draft, announced ? name_ + "/" + file.name : "");
+  Receiver receiver(file, draft, announced ? repository_.name + "/" + file.name : "");
   if (static_cast<std::uintmax_t>(file.size - receiver.held()) > fs::space(draft).available) {
     throw HubFailure(fmt::format("{} has no room for the {:.0f} MB of {}", settings_.cache.string(),
                                  megabytes(file.size), file.name),

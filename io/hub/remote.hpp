@@ -1,30 +1,14 @@
 #pragma once
 
-#include <cstdint>
 #include <filesystem>
 #include <optional>
-#include <stdexcept>
 #include <string>
-#include <utility>
 
 #include "io/hub/http.hpp"
+#include "io/hub/repository.hpp"
 #include "io/hub/settings.hpp"
 
 namespace dpo {
-
-/// Why the Hub did not deliver, as a cause and a remedy. The caller adds the place, or falls back on the cache.
-class HubFailure : public std::runtime_error {
- public:
-  HubFailure(const std::string& cause, std::string advice) : std::runtime_error(cause), remedy(std::move(advice)) {}
-  std::string remedy;
-};
-
-struct RemoteFile {
-  std::string name;
-  std::string commit;
-  std::string etag;  ///< a hash of the content; like `commit`, it is safe as a file name
-  std::int64_t size = 0;
-};
 
 struct Lookup {
   std::optional<RemoteFile> file;
@@ -34,24 +18,29 @@ struct Lookup {
 /// A repository on the Hub. Retries what may pass, and then throws HubFailure.
 class RemoteRepository {
  public:
-  RemoteRepository(HubSettings settings, std::string name);
+  RemoteRepository(HubSettings settings, Repository repository);
 
   /// `patient` is false where a cached copy makes retries not worth their time.
   Lookup find(const std::string& revision, const std::string& file, bool patient = true);
-  /// Completes `draft`, which may hold the start of the file already.
+  /// The commit that the repository's revision names now.
+  std::string current_commit(bool patient);
+  Listing list(const std::string& commit);
+  /// Completes `draft`, which may hold the start of the file already, and checks it against the file's tag.
   void download(const RemoteFile& file, const std::filesystem::path& draft);
 
  private:
   [[nodiscard]] std::string url_of(const std::string& revision, const std::string& file) const;
+  [[nodiscard]] std::string api_url(const std::string& query) const;
   HttpResponse follow(HttpRequest request);
+  /// A whole answer of the API, in `body`. `subject` names it in messages.
+  HttpResponse ask(const std::string& url, const std::string& subject, bool patient, std::string& body);
+  void transfer(const RemoteFile& file, const std::filesystem::path& draft);
   [[noreturn]] void fail(const HttpResponse& response, const std::string& file) const;
   void wait_after(int failures) const;
 
   HubSettings settings_;
-  std::string name_;
+  Repository repository_;
   HttpSession session_;
 };
-
-bool is_commit_hash(const std::string& text);
 
 }  // namespace dpo
