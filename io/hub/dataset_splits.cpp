@@ -61,7 +61,8 @@ bool matches(const std::vector<std::string>& pattern, const std::vector<std::str
   reached[0] = true;
   for (const std::string& part : pattern) {
     const bool repeats = part == "**";
-    std::vector<bool> next = repeats ? reached : std::vector<bool>(reached.size());
+    const bool optional = repeats && &part != &pattern.back();  // "train*/**" names no file "train.csv"
+    std::vector<bool> next = optional ? reached : std::vector<bool>(reached.size());
     for (std::size_t n = 0; n < path.size(); ++n) {
       if ((reached[n] || (repeats && next[n])) && segment_matches(part, path[n], n + 1 < path.size())) {
         next[n + 1] = true;

@@ -122,12 +122,13 @@ TEST(Safetensors, RefusesDamagedFiles) {
       {"<!DOCTYPE html><html>Sign in</html>", "not a safetensors file"},
       {std::string(100, '\0'), "not a safetensors file"},
       {encode(good, 8, ~0ULL), "the limit"},
-      {encode(good, 8, 99'000'000), "cut off"},
+      {encode(good, 8, 9'000'000), "cut off"},
       {encode(good, 7), "cut off"},
       {encode(good, 9), "too long"},
       {encode("{\"t\":", 8), "not valid JSON"},
       {encode("{\"t\":3}", 0), "lacks a valid"},
       {encode("{\"t\":" + std::string(100'000, '[') + std::string(100'000, ']') + "}", 0), "lacks a valid"},
+      {encode("{\"t\":" + std::string(2'000'000, '['), 0), "more values than the limit"},
       {encode("{" + tensor("t", "F32", "-2", "0,8") + "}", 8), "lacks a valid"},
       {encode("{" + tensor("t", "F32", "2", "0,18446744073709551615") + "}", 8), "lacks a valid"},
       {encode("{" + tensor("t", "F32", "3", "0,8") + "}", 8), "do not fit its shape"},
@@ -149,6 +150,12 @@ TEST(Safetensors, RefusesAForeignTypeOnlyWhenItIsWanted) {
   const TensorFiles files =
       TensorFiles::open_file(scratch.write("f", encode("{" + tensor("t", "F8_E4M3", "8", "0,8") + "}", 8)));
   EXPECT_NE(test::refusal([&] { EXPECT_EQ(files.find("t"), nullptr); }).find("F8_E4M3"), std::string::npos);
+}
+
+TEST(Safetensors, TakesInt8CodesAsBytes) {
+  const test::Scratch scratch;
+  const fs::path file = scratch.write("f", encode("{" + tensor("t", "I8", "8", "0,8") + "}", 8));
+  EXPECT_EQ(TensorFiles::open_file(file).find("t")->type, DType::uint8);
 }
 
 TEST(Safetensors, RefusesBadIndexes) {
@@ -178,7 +185,7 @@ TEST(Safetensors, SaysWhatAFolderHoldsInPlaceOfWeights) {
   scratch.write("adapter_config.json", "{}");
   expect_refused(scratch.path(), "adapter_name_or_path");
   scratch.write("pytorch_model.bin", "PK");
-  expect_refused(scratch.path(), "only pytorch_model.bin");
+  expect_refused(scratch.path(), "pytorch_model.bin: is not a PyTorch file");
   fs::create_symlink("pipe", scratch / "model.safetensors");
   expect_refused(scratch.path(), "No such file");
   ASSERT_EQ(mkfifo((scratch / "pipe").c_str(), 0600), 0);

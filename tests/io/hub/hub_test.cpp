@@ -153,6 +153,41 @@ TEST_F(Hub, FetchesShardsAndAdapters) {
   EXPECT_EQ(read_text(root / "refs/refs/pr/1"), commit);
 }
 
+TEST_F(Hub, FallsBackOnPyTorchFiles) {
+  files.erase("model.safetensors");
+  EXPECT_EQ(read_text(resolve() / "pytorch_model.bin"), "PK");
+  commit = std::string(40, 'b');
+  files = {
+      {"config.json", "{}"}, {"a.bin", "1"}, {"pytorch_model.bin.index.json", R"({"weight_map": {"x": "a.bin"}})"}};
+  EXPECT_EQ(read_text(resolve() / "a.bin"), "1");
+  commit = std::string(40, 'c');
+  files = {{"adapter_config.json", "{}"}, {"adapter_model.bin", "2"}};
+  resolve();
+  settings.offline = true;
+  EXPECT_EQ(read_text(resolve() / "adapter_model.bin"), "2");
+}
+
+TEST_F(Hub, ChecksEveryDownloadAgainstItsHash) {
+  // What sha256sum, git hash-object and sha1sum print for the weights.
+  for (const std::string hash :
+       {"74e7e5bb9d22d6db26bf76946d40fff3ea9f0346b884fd0694920fccfad15e33", "9c0c74386841357098b8550e41db0a04953a95ce",
+        "a26704c04fc5f10db5aab58468035531cc542485"}) {
+    int damaged = 0;
+    tamper = [&](const Request& asked, Reply& reply) {
+      if (asked.path.ends_with(".safetensors")) reply.headers[1] = "ETag: \"" + hash + '"';
+      if (gets_weights(asked) && damaged-- > 0) reply.body.back() = '!';
+    };
+    fs::remove_all(root);
+    damaged = 2;
+    expect_refused("wrong checksum");
+    EXPECT_FALSE(fs::exists(root / "blobs" / hash));
+    scratch.write("hub/models--owner--model/blobs/" + hash + ".incomplete", "damaged");
+    server.take_requests();
+    EXPECT_EQ(weights(), kWeights);
+    EXPECT_EQ(weight_downloads(), (std::vector<std::size_t>{7, 0}));
+  }
+}
+
 TEST_F(Hub, WorksWithoutANetworkFromACompleteCache) {
   const auto network_down = [](const Request&, Reply& reply) { reply.status = 0; };
   const auto network_up = std::exchange(tamper, network_down);
@@ -274,7 +309,8 @@ TEST_F(Hub, RefusesWeightsThatCannotBeUsed) {
   };
   expect_refused("another size");
   files.erase("model.safetensors");
-  expect_refused("no safetensors weights");
+  files.erase("pytorch_model.bin");
+  expect_refused("no weights");
   commit = std::string(40, 'b');
   files["model.safetensors.index.json"] = R"({"weight_map": {"x": "../../../../outside.safetensors"}})";
   files["outside.safetensors"] = "x";
@@ -286,7 +322,8 @@ TEST_F(Hub, AMirrorsBare404IsNotRemembered) {
   tamper = [](const Request& asked, Reply& reply) {
     if (asked.path.ends_with(".safetensors")) reply = {404};
   };
-  expect_refused("no safetensors weights");
+  files.erase("pytorch_model.bin");
+  expect_refused("no weights");
   tamper = [](const Request&, Reply&) {};
   EXPECT_EQ(weights(), kWeights);
 }
