@@ -1,2 +1,11 @@
 dpo_room(dpo_mpi . PUBLIC dpo_kernels PRIVATE MPI::MPI_C fmt::fmt)
 target_compile_definitions(dpo_mpi PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+
+if(DPO_HPC_HAS_CUDA)
+  add_library(dpo_nccl STATIC nccl/nccl_collectives.cpp)
+  target_include_directories(dpo_nccl SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  target_link_libraries(dpo_nccl PRIVATE CUDA::cudart_static ${NCCL_LIBRARY})
+else()
+  add_library(dpo_nccl STATIC nccl/absent.cpp)
+endif()
+target_link_libraries(dpo_nccl PUBLIC dpo_mpi)

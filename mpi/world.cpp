@@ -89,6 +89,7 @@ World::World() : communicators_(std::make_unique<Communicators>()) {
   MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &node);
   MPI_Comm_rank(node, &rank_in_node_);
   MPI_Comm_size(node, &ranks_in_node_);
+  MPI_Allreduce(&rank_, &node_leader_, 1, MPI_INT, MPI_MIN, node);
   threads_ = share_of_cores(node);
   MPI_Comm_free(&node);
   nodes_ = rank_in_node_ == 0 ? 1 : 0;
@@ -121,6 +122,13 @@ void World::broadcast(std::string& bytes, int root) const {
     const auto count = static_cast<int>(std::min(kLargestMessage, length - sent));
     MPI_Bcast(bytes.data() + sent, count, MPI_BYTE, root, MPI_COMM_WORLD);
   }
+}
+
+void World::pass_to_leader(std::span<std::byte> bytes, int from) const {
+  if (from == 0) return;
+  const auto count = static_cast<int>(bytes.size());
+  if (rank_ == from) MPI_Send(bytes.data(), count, MPI_BYTE, 0, 0, MPI_COMM_WORLD);
+  if (leads()) MPI_Recv(bytes.data(), count, MPI_BYTE, from, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
 }
 
 std::vector<std::string> World::all_gather(std::string_view bytes) const {
@@ -164,8 +172,8 @@ void World::fail(std::string_view message, int exit_code) const {
   MPI_Request everyone = MPI_REQUEST_NULL;
   MPI_Ibarrier(failures, &everyone);
   // Of ranks that failed at the same moment the lowest speaks; the others wait to be ended by it.
-  if (completes_within(everyone, 3s) || ((!is_first || lowest_notice(failures, size_) < rank_) &&
-                                         completes_within(everyone, 15s))) {
+  if (completes_within(everyone, 3s) ||
+      ((!is_first || lowest_notice(failures, size_) < rank_) && completes_within(everyone, 15s))) {
     int speaker = is_first ? rank_ : size_;
     MPI_Allreduce(MPI_IN_PLACE, &speaker, 1, MPI_INT, MPI_MIN, failures);
     if (rank_ == speaker) print_error(message);

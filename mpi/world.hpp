@@ -25,6 +25,8 @@ class World {
   [[nodiscard]] int rank_in_node() const { return rank_in_node_; }
   [[nodiscard]] int ranks_in_node() const { return ranks_in_node_; }
   [[nodiscard]] int nodes() const { return nodes_; }
+  /// The lowest rank on this node.
+  [[nodiscard]] int node_leader() const { return node_leader_; }
   /// This rank's share of the cores that the job was granted; at least 1.
   [[nodiscard]] int threads() const { return threads_; }
 
@@ -34,6 +36,8 @@ class World {
   [[nodiscard]] std::int64_t max(std::int64_t value) const { return -min(-value); }
   /// Gives every rank the bytes of rank `root`. Any size.
   void broadcast(std::string& bytes, int root = 0) const;
+  /// Gives rank 0 the bytes of rank `from`, under 2 GiB. The other ranks do nothing.
+  void pass_to_leader(std::span<std::byte> bytes, int from) const;
   /// Every rank's bytes, in rank order. Any size.
   [[nodiscard]] std::vector<std::string> all_gather(std::string_view bytes) const;
 
@@ -54,6 +58,7 @@ class World {
   int rank_in_node_ = 0;
   int ranks_in_node_ = 1;
   int nodes_ = 1;
+  int node_leader_ = 0;
   int threads_ = 1;
 };
 

@@ -36,6 +36,8 @@ struct Architecture {
   DType stored_type = DType::float32;  ///< what config.json says of the checkpoint
   StoredQuantization stored_quantization = StoredQuantization::none;
   bool stored_nested = false;  ///< the 4-bit scales are themselves quantized
+
+  bool operator==(const Architecture&) const = default;
 };
 
 /// Reads `config.json` in `folder`. Throws InputError for another family, or for any key that would change the

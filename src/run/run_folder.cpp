@@ -72,8 +72,9 @@ void refuse_own_inputs(const Options& options, const fs::path& folder) {
   replaced.push_back(folder);
   for (const OptionGroup& group : option_groups()) {
     for (const OptionSpec& spec : group.options) {
-      if (!spec.is_path || spec.name == "output_dir" || spec.name == "cache_dir") continue;
-      const std::string& input = options.*std::get<std::string Options::*>(spec.member);
+      const auto* member = std::get_if<std::string Options::*>(&spec.member);
+      if (!spec.is_path || member == nullptr || spec.name == "output_dir" || spec.name == "cache_dir") continue;
+      const std::string& input = options.**member;
       std::error_code absent;
       const auto is_input = [&](const fs::path& path) { return fs::equivalent(path, input, absent); };
       if (std::none_of(replaced.begin(), replaced.end(), is_input)) continue;

@@ -1,0 +1,172 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kernels/attention.hpp"
+#include "kernels/device.hpp"
+#include "kernels/format.hpp"
+#include "kernels/objective.hpp"
+#include "kernels/tensor.hpp"
+
+namespace dpo {
+
+struct Factor {
+  Tensor tensor;
+  bool is_transposed = false;
+
+  [[nodiscard]] std::int64_t columns() const { return is_transposed ? tensor.rows : tensor.columns; }
+};
+inline Factor plain(const Tensor& tensor) { return {tensor, false}; }
+inline Factor transposed(const Tensor& tensor) { return {tensor, true}; }
+
+/// out = scale * left * right + addend + bias, summed in float32. `out` may be float32 when the factors are not.
+struct Product {
+  Tensor out;
+  Factor left;
+  Factor right;
+  float scale = 1;
+  Tensor addend;  ///< optional; may be `out`
+  Tensor bias;    ///< optional, [out.columns]
+};
+
+/// RMS normalization of each run of weight.rows columns.
+struct Norm {
+  Tensor input;        ///< [rows, runs x width]
+  Tensor weight;       ///< [width]
+  Tensor inverse_rms;  ///< float32 [rows, runs]; written going forward
+  float epsilon = 0;
+};
+
+/// Rotary positions, and the copy of a shared prompt's rows into both of its sequences.
+struct Rotation {
+  Tensor packed;     ///< [tokens, qkv_width]
+  Tensor spread;     ///< [attention rows, qkv_width]
+  Tensor positions;  ///< int32 [tokens]
+  Tensor copies;     ///< int32 [tokens, 2]: rows of `spread`, the second or -1
+  Tensor table;      ///< float32 [positions, head_width]: cosines, then sines
+  std::int64_t rotated_heads = 0;
+};
+
+/// Where a LoRA adapter goes in the margins of a frozen matrix: [W B; A 0].
+struct AdapterPlacement {
+  Tensor weight;  ///< [outputs, inputs], with `width` more rows and columns allocated
+  Tensor a;       ///< [parts x rank, inputs]
+  Tensor b;       ///< [the parts' outputs, rank]
+  std::int64_t width = 0;
+  int parts = 0;
+  std::int64_t first_output[3] = {};
+  std::int64_t outputs[3] = {};
+};
+
+struct Dropout {
+  Tensor row_keys;  ///< int32 [rows]
+  std::uint64_t seed = 0;
+  float probability = 0;
+};
+
+/// Value i is a function of (seed, first + i) alone: center + spread * (a normal or a uniform in [-1, 1]).
+struct RandomFill {
+  std::uint64_t seed = 0;
+  std::int64_t first = 0;
+  bool is_normal = false;
+  float center = 0;
+  float spread = 0;
+};
+
+struct AdamStep {
+  float gradient_scale = 1;
+  float beta1 = 0;
+  float beta2 = 0;
+  float one_minus_beta1 = 0;  ///< rounded from double, as PyTorch does
+  float one_minus_beta2 = 0;
+  float epsilon = 0;
+  float step_size = 0;             ///< learning rate / (1 - beta1^t)
+  float inverse_root_bias = 0;     ///< 1 / sqrt(1 - beta2^t)
+  float decay_factor = 1;          ///< 1 - learning rate x weight decay
+  std::int64_t decayed_count = 0;  ///< the first so many elements decay
+};
+
+/// Vectors of one length; all but `working` are float32.
+struct AdamState {
+  Tensor masters;
+  Tensor first_moments;
+  Tensor second_moments;
+  Tensor gradients;
+  Tensor working;  ///< receives the new weights, rounded
+};
+
+/// The operations that a model needs. They run on the compute stream, on tensors of one type unless said otherwise.
+class Backend : public Device {
+ public:
+  virtual void multiply(const Product& product) = 0;
+  /// `windows` are all those that calls will name.
+  virtual std::unique_ptr<Attention> make_attention(const AttentionShape& shape,
+                                                    const std::vector<std::int64_t>& windows,
+                                                    const Tensor& workspace) = 0;
+
+  virtual void normalize(const Norm& norm, const Tensor& out) = 0;
+  /// d_input = the gradient + addend (optional); it may be `d_out` or `addend`. Adds to the float32 d_weight, if any.
+  virtual void normalize_backward(const Norm& norm, const Tensor& d_out, const Tensor& addend, const Tensor& d_input,
+                                  const Tensor& d_weight) = 0;
+  /// Adds to the float32 `sums`.
+  virtual void add_column_sums(const Tensor& sums, const Tensor& input) = 0;
+  /// `total` is in the memory that `values` (float32) is in.
+  virtual void sum_squares(double* total, const Tensor& values) = 0;
+  /// From float32 logits, which it may overwrite. `d_logits` (optional) gets the gradient of each row's logp.
+  virtual void score_tokens(const Tensor& scores, const Tensor& logits, const Tensor& targets,
+                            const Tensor& d_logits) = 0;
+
+  /// out[i] = the sum of input[j] for each j >= 0 in row i of the int32 `sources`.
+  virtual void gather_rows(const Tensor& out, const Tensor& input, const Tensor& sources) = 0;
+  /// table[ids[i]] += input[i], in float32 and in a fixed order. `order` lists the rows, sorted by id.
+  virtual void scatter_add_rows(const Tensor& table, const Tensor& input, const Tensor& ids, const Tensor& order) = 0;
+  virtual void scale_rows(const Tensor& out, const Tensor& input, const Tensor& float_scales) = 0;
+  virtual void rotate(const Rotation& rotation) = 0;
+  /// From gradients in `spread` to gradients in `packed`.
+  virtual void rotate_backward(const Rotation& rotation) = 0;
+  virtual void swiglu(const Tensor& out, const Tensor& gate_up) = 0;
+  /// Replaces `gate_up` with its gradient.
+  virtual void swiglu_backward(const Tensor& gate_up, const Tensor& d_out) = 0;
+  /// out = the masked input + addend (optional).
+  virtual void drop(const Tensor& out, const Tensor& input, const Tensor& addend, const Dropout& dropout) = 0;
+  virtual void place_adapter(const AdapterPlacement& placement) = 0;
+
+  /// Between any two floating-point types.
+  virtual void convert(const Tensor& out, const Tensor& input) = 0;
+  virtual void fill(const Tensor& vector, const RandomFill& fill) = 0;
+  /// out = keep * out + add * input, on float32 vectors.
+  virtual void blend(const Tensor& out, float keep, const Tensor& input, float add, Stream stream) = 0;
+  virtual void adam(const AdamState& state, const AdamStep& step) = 0;
+
+  /// The largest magnitude in each run of `block_values` of a vector of any floating-point type.
+  virtual void block_maxima(const Tensor& maxima, const Tensor& values, std::int64_t block_values) = 0;
+  /// `values` start a record of a matrix with `columns`. `offset` is used by the nested formats.
+  virtual void quantize(const Tensor& records, Format format, std::int64_t columns, const Tensor& values,
+                        const Tensor& maxima, float offset) = 0;
+  virtual void dequantize(const Tensor& matrix, const Tensor& records, Format format) = 0;
+
+  /// Sums token scores into the `pairs` (bytes of PairState): as the reference's, or as the policy's.
+  virtual void sum_answers(const Tensor& pairs, const Tensor& scores, const Objective& objective,
+                           bool is_reference) = 0;
+  /// Sets each pair's loss, and `slopes` (float32 [scored]) to scale x its derivative by each token's logp.
+  virtual void preference_loss(const Tensor& pairs, const Tensor& slopes, const Objective& objective, double scale) = 0;
+};
+
+/// Kokkos and CBLAS, in float32. Also runs the host optimizer beside a GPU.
+std::unique_ptr<Backend> make_portable_backend(int threads);
+
+struct Gpu {
+  std::string name;
+  std::string uuid;
+  std::int64_t bytes = 0;
+  int capability = 0;  ///< 90 for compute capability 9.0
+};
+
+/// The GPUs that this process may use. If there is none, `why_none` says why.
+std::vector<Gpu> visible_gpus(std::string& why_none);
+std::unique_ptr<Backend> make_cuda_backend(int gpu_index);
+
+}  // namespace dpo

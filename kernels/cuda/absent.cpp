@@ -1,0 +1,16 @@
+// All of this folder, in a build without nvcc.
+
+#include <stdexcept>
+
+#include "kernels/backend.hpp"
+
+namespace dpo {
+
+std::vector<Gpu> visible_gpus(std::string& why_none) {
+  why_none = "this build has no CUDA; put nvcc on PATH and build again";
+  return {};
+}
+
+std::unique_ptr<Backend> make_cuda_backend(int /*gpu_index*/) { throw std::logic_error("this build has no CUDA"); }
+
+}  // namespace dpo

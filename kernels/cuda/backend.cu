@@ -1,0 +1,149 @@
+#include <nvtx3/nvToolsExt.h>
+
+#include <deque>
+
+#include "kernels/backend.hpp"
+#include "kernels/cuda/attention.hpp"
+#include "kernels/cuda/launcher.cuh"
+#include "kernels/cuda/products.hpp"
+#include "kernels/cuda/reductions.hpp"
+#include "kernels/formulas.hpp"
+#include "kernels/handle.hpp"
+#include "kernels/host_memory.hpp"
+
+namespace dpo {
+namespace cuda {
+namespace {
+
+constexpr std::int64_t kWorkspaceBytes = std::int64_t{32} << 20;  // what cuBLASLt asks for on Hopper
+
+/// Comes before the back end's other bases and members, which need the GPU chosen and the streams made.
+struct Streams {
+  explicit Streams(int gpu_index) : gpu(gpu_index) {
+    check(cudaSetDevice(gpu), "choosing the GPU");
+    int lowest = 0, highest = 0;
+    check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "asking for stream priorities");
+    for (int index = 0; index < kStreams; ++index) {
+      // Collectives go first: other ranks wait for them.
+      const int priority = index == static_cast<int>(Stream::compute) ? lowest : highest;
+      check(cudaStreamCreateWithPriority(owned[index].out(), cudaStreamNonBlocking, priority), "making a stream");
+      launching.streams[index] = owned[index].get();
+    }
+  }
+
+  int gpu;
+  Handle<cudaStream_t, cudaStreamDestroy> owned[kStreams];
+  Launcher launching;
+};
+
+class CudaBackend final : private Streams, public Formulas<Launcher> {
+ public:
+  explicit CudaBackend(int gpu_index)
+      : Streams(gpu_index),
+        Formulas(launching),
+        workspace_(allocate(Memory::device, kWorkspaceBytes)),
+        reductions_{of(Stream::compute), Tensor::dense(workspace_.get(), DType::uint8, kWorkspaceBytes)},
+        products_(of(Stream::compute), reductions_.partials) {}
+
+  std::shared_ptr<std::byte> allocate(Memory memory, std::int64_t bytes) override {
+    if (memory == Memory::host) return map_host_memory(bytes);
+    const std::string what = "getting " + std::to_string(bytes >> 20) + " MiB of ";
+    if (memory == Memory::pinned) {
+      const auto mapping = map_host_memory(bytes);
+      check(cudaHostRegister(mapping.get(), bytes, cudaHostRegisterDefault), (what + "pinned memory").c_str());
+      return {mapping.get(), [mapping](std::byte* block) { cudaHostUnregister(block); }};
+    }
+    void* block = nullptr;
+    check(cudaMalloc(&block, bytes), (what + "GPU memory (if others use the card, set gpu_memory_gib)").c_str());
+    std::shared_ptr<std::byte> owner(static_cast<std::byte*>(block), cudaFree);
+    zero(Tensor::dense(block, DType::uint8, bytes), Stream::compute);
+    synchronize(Stream::compute);
+    return owner;
+  }
+  void copy(const Tensor& to, const Tensor& from, Stream stream) override {
+    if (from.bytes() > 0)
+      check(cudaMemcpyAsync(to.data, from.data, from.bytes(), cudaMemcpyDefault, of(stream)), "copy");
+  }
+  void zero(const Tensor& tensor, Stream stream) override {
+    if (tensor.elements() == 0) return;
+    const std::int64_t size = size_of(tensor.type);
+    check(tensor.stride == tensor.columns
+              ? cudaMemsetAsync(tensor.data, 0, tensor.bytes(), of(stream))
+              : cudaMemset2DAsync(tensor.data, tensor.stride * size, 0, tensor.columns * size, tensor.rows, of(stream)),
+          "zero");
+  }
+
+  Event make_event() override {
+    check(cudaEventCreateWithFlags(events_.emplace_back().out(), cudaEventDisableTiming | cudaEventBlockingSync),
+          "making an event");
+    return {static_cast<int>(events_.size()) - 1};
+  }
+  void record(Event event, Stream stream) override { check(cudaEventRecord(of(event), of(stream)), "record"); }
+  void wait(Stream stream, Event event) override { check(cudaStreamWaitEvent(of(stream), of(event)), "wait"); }
+  void synchronize(Event event) override { check(cudaEventSynchronize(of(event)), "earlier work on the GPU"); }
+  void synchronize(Stream stream) override { check(cudaStreamSynchronize(of(stream)), "earlier work on the GPU"); }
+  void adopt_thread() override { check(cudaSetDevice(gpu), "choosing the GPU"); }
+  void* native(Stream stream) override { return of(stream); }
+  std::int64_t bytes_in_use() override {
+    std::size_t free = 0, total = 0;
+    check(cudaMemGetInfo(&free, &total), "asking for free memory");
+    return static_cast<std::int64_t>(total - free);
+  }
+  void push_range(const char* name) override { nvtxRangePushA(name); }
+  void pop_range() override { nvtxRangePop(); }
+
+  void multiply(const Product& product) override { products_.multiply(product); }
+  std::unique_ptr<Attention> make_attention(const AttentionShape& shape, const std::vector<std::int64_t>& windows,
+                                            const Tensor& workspace) override {
+    return shape.type == DType::float32 ? make_float_attention(shape, workspace, of(Stream::compute))
+                                        : make_fused_attention(shape, windows, workspace, of(Stream::compute));
+  }
+  void normalize(const Norm& norm, const Tensor& out) override { reductions_.normalize(norm, out); }
+  void normalize_backward(const Norm& norm, const Tensor& d_out, const Tensor& addend, const Tensor& d_input,
+                          const Tensor& d_weight) override {
+    if (d_weight) reductions_.add_column_sums(d_weight, d_out, norm);
+    reductions_.normalize_backward(norm, d_out, addend, d_input);
+  }
+  void add_column_sums(const Tensor& sums, const Tensor& input) override {
+    reductions_.add_column_sums(sums, input, {});
+  }
+  void sum_squares(double* total, const Tensor& values) override { reductions_.sum_squares(total, values); }
+  void score_tokens(const Tensor& scores, const Tensor& logits, const Tensor& targets,
+                    const Tensor& d_logits) override {
+    reductions_.score_tokens(scores, logits, targets, d_logits);
+  }
+
+ private:
+  [[nodiscard]] cudaStream_t of(Stream stream) const { return launching.of(stream); }
+  [[nodiscard]] cudaEvent_t of(Event event) const { return events_[event.index].get(); }
+
+  std::shared_ptr<std::byte> workspace_;
+  Reductions reductions_;
+  Products products_;
+  std::deque<Handle<cudaEvent_t, cudaEventDestroy>> events_;
+};
+
+}  // namespace
+}  // namespace cuda
+
+std::vector<Gpu> visible_gpus(std::string& why_none) {
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    why_none = driver == 0 ? "no NVIDIA driver is installed" : cudaGetErrorString(status);
+    return {};
+  }
+  std::vector<Gpu> gpus;
+  for (int index = 0; index < count; ++index) {
+    cudaDeviceProp card{};
+    cuda::check(cudaGetDeviceProperties(&card, index), "describing a GPU");
+    gpus.push_back({card.name, std::string(card.uuid.bytes, sizeof card.uuid.bytes),
+                    static_cast<std::int64_t>(card.totalGlobalMem), 10 * card.major + card.minor});
+  }
+  return gpus;
+}
+
+std::unique_ptr<Backend> make_cuda_backend(int gpu_index) { return std::make_unique<cuda::CudaBackend>(gpu_index); }
+
+}  // namespace dpo

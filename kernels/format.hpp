@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/tensor.hpp"
+
+namespace dpo {
+
+/// How a matrix is stored. The quantized ones hold bitsandbytes' values, regrouped into records that carry their own
+/// scales, so that any run of records can be made, moved or expanded without the others.
+enum class Format : std::uint8_t { dense, int8, nf4, fp4, nf4_nested, fp4_nested };
+
+constexpr bool is_nested(Format format) { return format == Format::nf4_nested || format == Format::fp4_nested; }
+constexpr bool is_fp4(Format format) { return format == Format::fp4 || format == Format::fp4_nested; }
+
+/// A 4-bit record: the codes of 256 blocks of 64 values, then the blocks' maxima, as floats or as NestedScales.
+constexpr std::int64_t kBlockValues = 64;
+constexpr std::int64_t kRecordBlocks = 256;
+constexpr std::int64_t kRecordValues = kBlockValues * kRecordBlocks;
+constexpr std::int64_t kRecordCodeBytes = kRecordValues / 2;
+
+struct alignas(16) NestedScales {
+  std::uint8_t codes[kRecordBlocks];
+  float maximum;
+  float offset;  ///< the mean of all the matrix's block maxima
+};
+
+struct RecordShape {
+  std::int64_t values;        ///< of the flattened matrix
+  std::int64_t block_values;  ///< that share one maximum
+  std::int64_t scales_at;     ///< bytes from the record's start
+  std::int64_t bytes;
+};
+
+/// An int8 record is one row: its codes, then its maximum.
+constexpr RecordShape record_shape(Format format, std::int64_t columns) {
+  if (format == Format::int8) return {columns, columns, round_up(columns, 16), round_up(columns, 16) + 16};
+  const std::int64_t scales = is_nested(format) ? sizeof(NestedScales) : kRecordBlocks * sizeof(float);
+  return {kRecordValues, kBlockValues, kRecordCodeBytes, kRecordCodeBytes + scales};
+}
+
+}  // namespace dpo

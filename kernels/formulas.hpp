@@ -1,0 +1,135 @@
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/backend.hpp"
+#include "kernels/math/activations.hpp"
+#include "kernels/math/losses.hpp"
+#include "kernels/math/parameters.hpp"
+#include "kernels/math/quantization.hpp"
+
+namespace dpo {
+
+/// The operations in which no element waits for another, written once for both back ends. A Launcher has
+///   kWidth, the columns that one call moves;
+///   each(label, count, formula, stream), which calls formula(index);
+///   grid(label, rows, columns, formula), which calls formula(row, column).
+template <typename Launcher>
+class Formulas : public Backend {
+ public:
+  explicit Formulas(const Launcher& launcher) : launcher_(launcher) {}
+
+  void gather_rows(const Tensor& out, const Tensor& input, const Tensor& sources) override {
+    over_runs<math::GatherRows>("gather_rows", out, out, input, sources);
+  }
+  void scatter_add_rows(const Tensor& table, const Tensor& input, const Tensor& ids, const Tensor& order) override {
+    over_runs<math::ScatterAddRows>("scatter_add_rows", input, table, input, ids, order);
+  }
+  void scale_rows(const Tensor& out, const Tensor& input, const Tensor& float_scales) override {
+    over_runs<math::ScaleRows>("scale_rows", out, out, input, float_scales);
+  }
+  void rotate(const Rotation& rotation) override { over_runs<RotateForward>("rotate", halves(rotation), rotation); }
+  void rotate_backward(const Rotation& rotation) override {
+    over_runs<RotateBackward>("rotate_backward", halves(rotation), rotation);
+  }
+  void swiglu(const Tensor& out, const Tensor& gate_up) override {
+    over_runs<math::Swiglu>("swiglu", out, out, gate_up);
+  }
+  void swiglu_backward(const Tensor& gate_up, const Tensor& d_out) override {
+    over_runs<math::SwigluBackward>("swiglu_backward", d_out, gate_up, d_out);
+  }
+  void drop(const Tensor& out, const Tensor& input, const Tensor& addend, const Dropout& dropout) override {
+    over_runs<math::Drop>("drop", out, out, input, addend, dropout);
+  }
+  void place_adapter(const AdapterPlacement& placement) override {
+    const std::int64_t count = placement.width * (placement.weight.rows + placement.weight.columns);
+    math::with_compute_type(placement.weight.type, [&]<typename T>(T) {
+      launcher_.each("place_adapter", count, math::PlaceAdapter<T>{placement});
+    });
+  }
+
+  void convert(const Tensor& out, const Tensor& input) override {
+    math::with_stored_type(out.type, [&]<typename To>(To) {
+      math::with_stored_type(input.type, [&]<typename From>(From) {
+        launcher_.grid("convert", input.rows, input.columns, math::Convert<To, From>{out, input});
+      });
+    });
+  }
+  void fill(const Tensor& vector, const RandomFill& fill) override {
+    math::with_compute_type(vector.type, [&]<typename T>(T) {
+      launcher_.each("fill", vector.elements(), math::Fill<T>{vector.row<T>(), fill});
+    });
+  }
+  void blend(const Tensor& out, float keep, const Tensor& input, float add, Stream stream) override {
+    launcher_.each("blend", out.rows, math::Blend{out.row<float>(), input.row<float>(), keep, add}, stream);
+  }
+  void adam(const AdamState& state, const AdamStep& step) override {
+    const auto run = [&](std::int64_t first, std::int64_t end, const AdamStep& settings) {
+      math::with_compute_type(state.working.type, [&]<typename T>(T) {
+        launcher_.each("adam", end - first,
+                       math::Adam<T>{state.masters.row<float>(first), state.first_moments.row<float>(first),
+                                     state.second_moments.row<float>(first), state.gradients.row<float>(first),
+                                     state.working.row<T>(first), settings});
+      });
+    };
+    const std::int64_t decayed = std::clamp<std::int64_t>(step.decayed_count, 0, state.masters.rows);
+    AdamStep undecayed = step;
+    undecayed.decay_factor = 1;
+    run(0, decayed, step);
+    run(decayed, state.masters.rows, undecayed);
+  }
+
+  void block_maxima(const Tensor& maxima, const Tensor& values, std::int64_t block_values) override {
+    math::with_stored_type(values.type, [&]<typename T>(T) {
+      launcher_.each("block_maxima", maxima.rows, math::BlockMaxima<T>{maxima.row<float>(), values, block_values});
+    });
+  }
+  void quantize(const Tensor& records, Format format, std::int64_t columns, const Tensor& values, const Tensor& maxima,
+                float offset) override {
+    const RecordShape shape = record_shape(format, columns);
+    const std::int64_t count = ceil_div(values.rows, shape.values);
+    math::with_stored_type(values.type, [&]<typename T>(T) {
+      launcher_.grid("quantize_codes", count, format == Format::int8 ? columns : kRecordCodeBytes,
+                     math::QuantizeCodes<T>{records.data, format, shape, values, maxima.row<float>()});
+    });
+    launcher_.each("quantize_scales", count, math::QuantizeScales{records.data, format, shape, maxima, offset});
+  }
+  void dequantize(const Tensor& matrix, const Tensor& records, Format format) override {
+    over_runs<math::Dequantize>("dequantize", matrix, matrix, records.data, format,
+                                record_shape(format, matrix.columns));
+  }
+
+  void sum_answers(const Tensor& pairs, const Tensor& scores, const Objective& objective, bool is_reference) override {
+    launcher_.each(
+        "sum_answers", 2 * pairs.rows,
+        math::SumAnswers{pairs.row<PairState>(), scores.row<TokenScore>(), objective.tail_weight, is_reference});
+  }
+  void preference_loss(const Tensor& pairs, const Tensor& slopes, const Objective& objective, double scale) override {
+    launcher_.each("preference_loss", pairs.rows,
+                   math::PreferenceLoss{pairs.row<PairState>(), slopes.row<float>(), objective, scale});
+  }
+
+ protected:
+  [[nodiscard]] const Launcher& launcher() const { return launcher_; }
+
+ private:
+  template <typename T, int Width>
+  using RotateForward = math::Rotate<T, Width, false>;
+  template <typename T, int Width>
+  using RotateBackward = math::Rotate<T, Width, true>;
+
+  static Tensor halves(const Rotation& rotation) {
+    return rotation.packed.column_range(0, rotation.packed.columns / 2);
+  }
+
+  template <template <typename, int> typename Formula, typename... Members>
+  void over_runs(const char* label, const Tensor& shape, const Members&... members) {
+    math::with_compute_type(shape.type, [&]<typename T>(T) {
+      launcher_.grid(label, shape.rows, shape.columns / Launcher::kWidth, Formula<T, Launcher::kWidth>{members...});
+    });
+  }
+
+  Launcher launcher_;
+};
+
+}  // namespace dpo

@@ -1,0 +1,95 @@
+#pragma once
+
+// What is done to weights, an element at a time.
+
+#include "kernels/backend.hpp"
+#include "kernels/math/hash.hpp"
+#include "kernels/math/numbers.hpp"
+
+namespace dpo::math {
+
+template <typename To, typename From>
+struct Convert {
+  Tensor out, input;
+
+  DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t column) const {
+    narrow(out.row<To>(row)[column], widen(input.row<From>(row)[column]));
+  }
+};
+
+template <typename T>
+struct Fill {
+  T* values;
+  RandomFill fill;
+
+  DPO_HOST_DEVICE void operator()(std::int64_t index) const {
+    const std::uint64_t bits = hash(fill.seed, fill.first + index);
+    // Four uniforms are near enough to a normal, and integers give the same bits on every back end.
+    const auto sum =
+        static_cast<int>((bits & 0xFFFFU) + ((bits >> 16) & 0xFFFFU) + ((bits >> 32) & 0xFFFFU) + (bits >> 48));
+    const float draw = fill.is_normal ? static_cast<float>(sum - 131070) * (1.7320508F / 65536) : 2 * uniform(bits) - 1;
+    narrow(values[index], fill.spread == 0 ? fill.center : fill.center + fill.spread * draw);
+  }
+};
+
+struct Blend {
+  float* out;
+  const float* input;
+  float keep, add;
+
+  DPO_HOST_DEVICE void operator()(std::int64_t index) const { out[index] = keep * out[index] + add * input[index]; }
+};
+
+template <typename T>
+struct Adam {
+  float* __restrict__ masters;
+  float* __restrict__ first_moments;
+  float* __restrict__ second_moments;
+  const float* __restrict__ gradients;
+  T* __restrict__ working;
+  AdamStep step;
+
+  DPO_HOST_DEVICE void operator()(std::int64_t index) const {
+    const float gradient = gradients[index] * step.gradient_scale;
+    const float first = step.beta1 * first_moments[index] + step.one_minus_beta1 * gradient;
+    const float second = step.beta2 * second_moments[index] + step.one_minus_beta2 * gradient * gradient;
+    const float weight = masters[index] * step.decay_factor -
+                         step.step_size * first / (sqrtf(second) * step.inverse_root_bias + step.epsilon);
+    first_moments[index] = first;
+    second_moments[index] = second;
+    masters[index] = weight;
+    narrow(working[index], weight);
+  }
+};
+
+/// Writes both margins whole: row `place` of A's, and column `place` of B's, in which each part has its own columns.
+template <typename T>
+struct PlaceAdapter {
+  AdapterPlacement adapter;
+
+  DPO_HOST_DEVICE void operator()(std::int64_t index) const {
+    const Tensor& weight = adapter.weight;
+    if (index < adapter.width * weight.columns) {
+      const std::int64_t place = index / weight.columns;
+      const std::int64_t input = index % weight.columns;
+      weight.row<T>(weight.rows + place)[input] = place < adapter.a.rows ? adapter.a.row<T>(place)[input] : T{};
+      return;
+    }
+    index -= adapter.width * weight.columns;
+    const std::int64_t output = index / adapter.width;
+    const std::int64_t place = index % adapter.width;
+    T value{};
+    std::int64_t b_row = 0;
+    for (int part = 0; part < 3; ++part) {
+      const std::int64_t within = output - adapter.first_output[part];
+      const std::int64_t column = place - part * adapter.b.columns;
+      if (within >= 0 && within < adapter.outputs[part] && column >= 0 && column < adapter.b.columns) {
+        value = adapter.b.row<T>(b_row + within)[column];
+      }
+      b_row += adapter.outputs[part];
+    }
+    weight.row<T>(output)[weight.columns + place] = value;
+  }
+};
+
+}  // namespace dpo::math

@@ -1,0 +1,189 @@
+#pragma once
+
+// bitsandbytes' formats, bit for bit. The order of the operations is theirs, and must not be simplified.
+
+#include "kernels/format.hpp"
+#include "kernels/math/numbers.hpp"
+
+namespace dpo::math {
+
+/// A product that is rounded before anything is added to it. The host build turns contraction off instead.
+DPO_HOST_DEVICE float rounded_product(float left, float right) {
+#ifdef __CUDA_ARCH__
+  return __fmul_rn(left, right);
+#else
+  return left * right;
+#endif
+}
+
+struct NestedTable {
+  float values[256];
+};
+
+/// For each power of ten from 1e-6 to 1, the middles of 1, 2, 4, ... 64 equal parts of [0.1, 1], with both signs.
+constexpr NestedTable make_nested_table() {
+  NestedTable table{};
+  constexpr double kPowers[] = {1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1};
+  int next = 1;
+  for (int level = 0; level < 7; ++level) {
+    const int parts = 1 << level;
+    const double step = (1.0F - 0.1F) / static_cast<float>(parts);
+    // torch.linspace counts from the nearer end, with a fused multiply-add.
+    const auto edge = [&](int i) {
+      return static_cast<float>(i < (parts + 1) / 2 ? double{0.1F} + step * i : 1.0 - step * (parts - i));
+    };
+    for (int i = 0; i < parts; ++i, ++next) {
+      table.values[127 + next] = static_cast<float>(kPowers[level]) * ((edge(i) + edge(i + 1)) / 2);
+      table.values[127 - next] = -table.values[127 + next];
+    }
+  }
+  table.values[255] = 1;
+  return table;
+}
+
+DPO_HOST_DEVICE const float* nested_values() {
+  static constexpr NestedTable kTable = make_nested_table();
+  return kTable.values;
+}
+
+/// The 16 values, by code.
+DPO_HOST_DEVICE const float* four_bit_values(Format format) {
+  static constexpr float kNf4[16] = {-1.0F,          -0.6961928010F, -0.5250730515F, -0.3949174881F,
+                                     -0.2844413817F, -0.1847734302F, -0.0910500363F, 0.0F,
+                                     0.0795802996F,  0.1609302014F,  0.2461123019F,  0.3379152417F,
+                                     0.4407098293F,  0.5626170039F,  0.7229568362F,  1.0F};
+  static constexpr float kFp4[16] = {0.0F, 0.0625F / 12,  8.0F / 12,  1.0F,  4.0F / 12,  0.5F,  2.0F / 12,  0.25F,
+                                     0.0F, -0.0625F / 12, -8.0F / 12, -1.0F, -4.0F / 12, -0.5F, -2.0F / 12, -0.25F};
+  return is_fp4(format) ? kFp4 : kNf4;
+}
+
+/// The place, among `count` (a power of two) ascending values, of the one nearest to `value`; a tie goes down.
+template <typename ValueAt>
+DPO_HOST_DEVICE int nearest(float value, int count, const ValueAt& value_at) {
+  int place = 0;
+  for (int step = count / 2; step > 0; step /= 2) {
+    if (value > (value_at(place + step - 1) + value_at(place + step)) / 2) place += step;
+  }
+  return place;
+}
+
+DPO_HOST_DEVICE int four_bit_code(float scaled, Format format) {
+  // The codes in ascending order of value, a hexadecimal digit each, lowest first.
+  const std::uint64_t ascending = is_fp4(format) ? 0x325476180'9EFCDABU : 0xFEDCBA98'76543210U;
+  const auto code_at = [ascending](int place) { return static_cast<int>((ascending >> (4 * place)) & 15U); };
+  const float* values = four_bit_values(format);
+  return code_at(nearest(scaled, 16, [&](int place) { return values[code_at(place)]; }));
+}
+
+DPO_HOST_DEVICE float inverse_of(float maximum) { return 1.0F / fmaxf(maximum, 1e-38F); }
+
+template <typename T>
+struct BlockMaxima {
+  float* maxima;
+  Tensor values;
+  std::int64_t block_values;
+
+  DPO_HOST_DEVICE void operator()(std::int64_t block) const {
+    float maximum = 0;
+    for (std::int64_t i = block * block_values; i < (block + 1) * block_values && i < values.rows; ++i) {
+      maximum = fmaxf(maximum, fabsf(widen(values.row<T>()[i])));
+    }
+    maxima[block] = maximum;
+  }
+};
+
+/// Called with a record and one of its code bytes.
+template <typename T>
+struct QuantizeCodes {
+  std::byte* records;
+  Format format;
+  RecordShape shape;
+  Tensor values;
+  const float* maxima;
+
+  DPO_HOST_DEVICE void operator()(std::int64_t record, std::int64_t byte) const {
+    auto* codes = reinterpret_cast<std::uint8_t*>(records + record * shape.bytes);
+    if (format == Format::int8) {
+      const float scale = maxima[record] == 0 ? 0 : (1.0F / maxima[record]) * 127;
+      codes[byte] = static_cast<int>(rintf(widen(values.row<T>()[record * shape.values + byte]) * scale));
+      return;
+    }
+    int both = 0;
+    for (std::int64_t i = record * kRecordValues + 2 * byte, end = i + 2; i < end; ++i) {
+      const float scaled = i < values.rows ? widen(values.row<T>()[i]) * inverse_of(maxima[i / kBlockValues]) : 0;
+      both = both << 4 | four_bit_code(scaled, format);
+    }
+    codes[byte] = both;
+  }
+};
+
+struct QuantizeScales {
+  std::byte* records;
+  Format format;
+  RecordShape shape;
+  Tensor maxima;
+  float offset;
+
+  DPO_HOST_DEVICE void operator()(std::int64_t record) const {
+    std::byte* scales = records + record * shape.bytes + shape.scales_at;
+    const std::int64_t per_record = shape.values / shape.block_values;
+    const float* mine = maxima.row<float>(record * per_record);
+    const std::int64_t left = maxima.rows - record * per_record;
+    const std::int64_t count = left < per_record ? left : per_record;
+    if (!is_nested(format)) {
+      for (std::int64_t i = 0; i < count; ++i) reinterpret_cast<float*>(scales)[i] = mine[i];
+      return;
+    }
+    auto& nested = *reinterpret_cast<NestedScales*>(scales);
+    float maximum = 0;
+    for (std::int64_t i = 0; i < count; ++i) maximum = fmaxf(maximum, fabsf(mine[i] - offset));
+    const float* table = nested_values();
+    for (std::int64_t i = 0; i < count; ++i) {
+      nested.codes[i] = nearest((mine[i] - offset) * inverse_of(maximum), 256, [table](int at) { return table[at]; });
+    }
+    nested.maximum = maximum;
+    nested.offset = offset;
+  }
+};
+
+template <typename T, int Width>
+struct Dequantize {
+  Tensor matrix;
+  const std::byte* records;
+  Format format;
+  RecordShape shape;
+
+  DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t run) const {
+    store(matrix.row<T>(row) + run * Width,
+          format == Format::int8 ? eight_bit(row, run * Width) : four_bit(row * matrix.columns + run * Width));
+  }
+
+  [[nodiscard]] DPO_HOST_DEVICE Floats<Width> eight_bit(std::int64_t row, std::int64_t column) const {
+    const std::byte* record = records + row * shape.bytes;
+    const float maximum = *reinterpret_cast<const float*>(record + shape.scales_at);
+    const auto codes = *reinterpret_cast<const Stored<std::int8_t, Width>*>(record + column);
+    Floats<Width> values;
+    for (int i = 0; i < Width; ++i) values.at[i] = (static_cast<float>(codes.at[i]) * maximum) * (1.0F / 127);
+    return values;
+  }
+
+  [[nodiscard]] DPO_HOST_DEVICE Floats<Width> four_bit(std::uint64_t first) const {
+    const std::byte* record = records + first / kRecordValues * shape.bytes;
+    const auto within = static_cast<unsigned>(first % kRecordValues);
+    const unsigned block = within / kBlockValues;
+    const auto* nested = reinterpret_cast<const NestedScales*>(record + kRecordCodeBytes);
+    const float maximum = is_nested(format)
+                              ? rounded_product(nested_values()[nested->codes[block]], nested->maximum) + nested->offset
+                              : reinterpret_cast<const float*>(record + kRecordCodeBytes)[block];
+    const auto codes = *reinterpret_cast<const Stored<std::uint8_t, (Width + 1) / 2>*>(record + within / 2);
+    const float* table = four_bit_values(format);
+    Floats<Width> values;
+    for (int i = 0; i < Width; ++i) {
+      const bool is_high = (Width == 1 ? within : i) % 2 == 0;
+      values.at[i] = table[is_high ? codes.at[i / 2] >> 4 : codes.at[i / 2] & 15] * maximum;
+    }
+    return values;
+  }
+};
+
+}  // namespace dpo::math

@@ -1,0 +1,72 @@
+#include "kernels/backend.hpp"
+
+#include <cstring>
+
+#include "kernels/formulas.hpp"
+#include "kernels/host_memory.hpp"
+#include "kernels/portable/attention.hpp"
+#include "kernels/portable/launcher.hpp"
+#include "kernels/portable/products.hpp"
+#include "kernels/portable/reductions.hpp"
+
+namespace dpo {
+namespace portable {
+namespace {
+
+class PortableBackend final : public Formulas<Launcher> {
+ public:
+  using Formulas::Formulas;
+
+  std::shared_ptr<std::byte> allocate(Memory /*memory*/, std::int64_t bytes) override { return map_host_memory(bytes); }
+  void copy(const Tensor& to, const Tensor& from, Stream /*stream*/) override {
+    if (from.bytes() > 0) std::memcpy(to.data, from.data, from.bytes());
+  }
+  void zero(const Tensor& tensor, Stream /*stream*/) override {
+    if (tensor.elements() == 0) return;
+    if (tensor.stride == tensor.columns) return void(std::memset(tensor.data, 0, tensor.bytes()));
+    for (std::int64_t row = 0; row < tensor.rows; ++row) {
+      std::memset(tensor.row_range(row, 1).data, 0, tensor.columns * size_of(tensor.type));
+    }
+  }
+  Event make_event() override { return {}; }
+  void record(Event /*event*/, Stream /*stream*/) override {}
+  void wait(Stream /*stream*/, Event /*event*/) override {}
+  void synchronize(Event /*event*/) override {}
+  void synchronize(Stream /*stream*/) override {}
+  void adopt_thread() override {}
+  void* native(Stream /*stream*/) override { return nullptr; }
+  std::int64_t bytes_in_use() override { return 0; }
+  void push_range(const char* name) override { Kokkos::Profiling::pushRegion(name); }
+  void pop_range() override { Kokkos::Profiling::popRegion(); }
+
+  void multiply(const Product& product) override { portable::multiply(product, launcher().threads); }
+  std::unique_ptr<Attention> make_attention(const AttentionShape& shape, const std::vector<std::int64_t>& /*windows*/,
+                                            const Tensor& workspace) override {
+    return portable::make_attention(shape, workspace, launcher().threads);
+  }
+  void normalize(const Norm& norm, const Tensor& out) override { portable::normalize(launcher(), norm, out); }
+  void normalize_backward(const Norm& norm, const Tensor& d_out, const Tensor& addend, const Tensor& d_input,
+                          const Tensor& d_weight) override {
+    if (d_weight) portable::add_column_sums(launcher(), d_weight, d_out, norm);
+    portable::normalize_backward(launcher(), norm, d_out, addend, d_input);
+  }
+  void add_column_sums(const Tensor& sums, const Tensor& input) override {
+    portable::add_column_sums(launcher(), sums, input, {});
+  }
+  void sum_squares(double* total, const Tensor& values) override { *total = portable::sum_squares(launcher(), values); }
+  void score_tokens(const Tensor& scores, const Tensor& logits, const Tensor& targets,
+                    const Tensor& d_logits) override {
+    portable::score_tokens(launcher(), scores, logits, targets, d_logits);
+  }
+};
+
+}  // namespace
+}  // namespace portable
+
+std::unique_ptr<Backend> make_portable_backend(int threads) {
+  static const Kokkos::ScopeGuard kokkos;  // Kokkos can start only once in a process
+  portable::use_one_blas_thread();
+  return std::make_unique<portable::PortableBackend>(portable::Launcher{threads});
+}
+
+}  // namespace dpo

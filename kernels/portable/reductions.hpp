@@ -1,0 +1,115 @@
+#pragma once
+
+// The Kokkos kernels that sum along a row or a column, in float32. Backend documents each.
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+
+#include "kernels/backend.hpp"
+#include "kernels/portable/launcher.hpp"
+
+namespace dpo::portable {
+
+inline void normalize(const Launcher& launcher, const Norm& norm, const Tensor& out) {
+  const std::int64_t width = norm.weight.rows;
+  launcher.tasks("normalize", out.rows, out.columns, [=](std::int64_t row) {
+    for (std::int64_t run = 0; run < out.columns / width; ++run) {
+      const float* input = norm.input.row<float>(row) + run * width;
+      float squares = 0;
+#pragma omp simd reduction(+ : squares)
+      for (std::int64_t i = 0; i < width; ++i) squares += input[i] * input[i];
+      const float inverse = 1 / std::sqrt(squares / static_cast<float>(width) + norm.epsilon);
+      norm.inverse_rms.row<float>(row)[run] = inverse;
+      float* result = out.row<float>(row) + run * width;
+      for (std::int64_t i = 0; i < width; ++i) result[i] = input[i] * inverse * norm.weight.row<float>()[i];
+    }
+  });
+}
+
+/// sums[column % sums.rows] += input[row, column], times the normalized input of `norm` if it has one.
+inline void add_column_sums(const Launcher& launcher, const Tensor& sums, const Tensor& input, const Norm& norm) {
+  constexpr std::int64_t kColumns = 64;
+  const std::int64_t width = sums.rows;
+  launcher.tasks("add_column_sums", ceil_div(width, kColumns), input.rows * kColumns, [=](std::int64_t strip) {
+    const std::int64_t count = std::min(kColumns, width - strip * kColumns);
+    std::array<double, kColumns> totals{};
+    for (std::int64_t row = 0; row < input.rows; ++row) {
+      for (std::int64_t run = 0; run < input.columns / width; ++run) {
+        const std::int64_t first = run * width + strip * kColumns;
+        for (std::int64_t i = 0; i < count; ++i) {
+          const float factor =
+              norm.input ? norm.input.row<float>(row)[first + i] * norm.inverse_rms.row<float>(row)[run] : 1;
+          totals[i] += input.row<float>(row)[first + i] * factor;
+        }
+      }
+    }
+    for (std::int64_t i = 0; i < count; ++i) sums.row<float>()[strip * kColumns + i] += static_cast<float>(totals[i]);
+  });
+}
+
+inline void normalize_backward(const Launcher& launcher, const Norm& norm, const Tensor& d_out, const Tensor& addend,
+                               const Tensor& d_input) {
+  const std::int64_t width = norm.weight.rows;
+  launcher.tasks("normalize_backward", d_out.rows, d_out.columns, [=](std::int64_t row) {
+    const float* weight = norm.weight.row<float>();
+    for (std::int64_t first = 0; first < d_out.columns; first += width) {
+      const float* input = norm.input.row<float>(row) + first;
+      const float* slope = d_out.row<float>(row) + first;
+      const float inverse = norm.inverse_rms.row<float>(row)[first / width];
+      float along = 0;
+#pragma omp simd reduction(+ : along)
+      for (std::int64_t i = 0; i < width; ++i) along += slope[i] * weight[i] * input[i];
+      along *= inverse * inverse / static_cast<float>(width);
+      for (std::int64_t i = 0; i < width; ++i) {
+        d_input.row<float>(row)[first + i] =
+            inverse * (slope[i] * weight[i] - along * input[i]) + (addend ? addend.row<float>(row)[first + i] : 0);
+      }
+    }
+  });
+}
+
+inline double sum_squares(const Launcher& launcher, const Tensor& values) {
+  constexpr std::int64_t kPieces = 256;  // fixed, so that the sum does not depend on the thread count
+  std::array<double, kPieces> sums{};
+  launcher.tasks("sum_squares", kPieces, values.rows / kPieces, [&sums, values](std::int64_t piece) {
+    const float* data = values.row<float>();
+    const std::int64_t end = values.rows * (piece + 1) / kPieces;
+    double sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (std::int64_t i = values.rows * piece / kPieces; i < end; ++i) sum += double{data[i]} * data[i];
+    sums[piece] = sum;
+  });
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+inline void score_tokens(const Launcher& launcher, const Tensor& scores, const Tensor& logits, const Tensor& targets,
+                         const Tensor& d_logits) {
+  launcher.tasks("score_tokens", logits.rows, logits.columns, [=](std::int64_t row) {
+    float* values = logits.row<float>(row);
+    const std::int32_t target = *targets.row<std::int32_t>(row);
+    const float top = *std::max_element(values, values + logits.columns);
+    const double gap = values[target] - top;
+    double sum = 0, squares = 0, weighted = 0, gaps = 0;
+    for (std::int64_t i = 0; i < logits.columns; ++i) {
+      const float below = values[i] - top;
+      const float weight = values[i] = std::exp(below);
+      sum += weight;
+      squares += weight * weight;
+      weighted += weight * below;
+      gaps += below;
+    }
+    const double log_sum = std::log(sum);
+    *reinterpret_cast<TokenScore*>(scores.row<float>(row)) = {
+        static_cast<float>(gap - log_sum), static_cast<float>(log_sum - weighted / sum),
+        static_cast<float>(std::log(squares) - 2 * log_sum),
+        static_cast<float>(top + gaps / static_cast<double>(logits.columns)), gap == 0 ? 1.0F : 0.0F};
+    if (!d_logits) return;
+    const auto scale = static_cast<float>(-1 / sum);
+    for (std::int64_t i = 0; i < logits.columns; ++i) d_logits.row<float>(row)[i] = values[i] * scale;
+    d_logits.row<float>(row)[target] += 1;
+  });
+}
+
+}  // namespace dpo::portable

@@ -1,0 +1,14 @@
+// All of this folder, in a build without nvcc.
+
+#include <stdexcept>
+
+#include "mpi/collectives.hpp"
+
+namespace dpo {
+
+std::unique_ptr<Collectives> make_nccl_collectives(const World& /*world*/, Device& /*device*/,
+                                                   bool /*ranks_share_gpus*/) {
+  throw std::logic_error("this build has no NCCL");
+}
+
+}  // namespace dpo

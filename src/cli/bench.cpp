@@ -1,0 +1,70 @@
+#include <fmt/core.h>
+#include <sys/resource.h>
+
+#include <nlohmann/json.hpp>
+
+#include "src/cli/commands.hpp"
+#include "src/data/lengths.hpp"
+#include "src/plan/explanation.hpp"
+#include "src/plan/time_model.hpp"
+#include "src/train/machine.hpp"
+#include "src/train/trainer.hpp"
+
+namespace dpo::cli {
+namespace {
+
+std::int64_t peak_host_bytes() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return std::int64_t{usage.ru_maxrss} << 10;
+}
+
+}  // namespace
+
+void bench(const Call& call) {
+  const World& world = call.world;
+  const Options& options = call.invocation.options;
+  Machine machine(world, options);
+  Setup setup(world, options, true);
+  Job job = setup.job(machine.hardware(), true);
+  const Sources sources = setup.open(job);
+  call.note(setup.notes);
+  const std::vector<Pair> pairs = pairs_of_lengths(options, job.policy.architecture.vocabulary);
+  const Assignment assignment = Assignment::make(options, job, sources, pairs, {}, machine.hardware());
+  assignment.require_fit();
+  call.say(describe(assignment.plan, job, assignment.workload, assignment.hardware));
+
+  const Cluster cluster = machine.start();
+  Trainer trainer(cluster, assignment, [&](std::string_view line) { call.say(line); });
+  const double first_loss = value_of(summarize(trainer.step(0).results, options.beta), "loss");
+  trainer.settle();
+  const Stopwatch watch;
+  for (std::int64_t step = 0; step < ceil_div(std::ssize(pairs), *assignment.options.global_batch_size); ++step) {
+    if (trainer.step(step).is_skipped)
+      throw std::runtime_error("a gradient was not finite, so the step was not a real one");
+  }
+  trainer.settle();
+  const std::int64_t gpu_bytes = world.max(cluster.backend.bytes_in_use());  // also waits for the slowest rank
+  const double seconds = watch.seconds();
+
+  std::int64_t tokens = 0;
+  for (const Pair& pair : pairs) tokens += pair.tokens();
+  const nlohmann::ordered_json result = {{"tokens", tokens},
+                                         {"tokens_per_s", static_cast<double>(tokens) / seconds},
+                                         {"pairs_per_s", static_cast<double>(pairs.size()) / seconds},
+                                         {"tflops", needed_operations(job, assignment.workload.work) / seconds / 1e12},
+                                         {"peak_gpu_bytes", gpu_bytes},
+                                         {"peak_host_bytes", world.max(peak_host_bytes())},
+                                         {"first_loss", first_loss},
+                                         {"card", assignment.hardware.name}};
+  if (options.json) return call.print(result.dump());
+  for (const auto& field : result.items()) {
+    const auto& value = field.value();
+    call.print(fmt::format("{:<16} {}", field.key(),
+                           value.is_string()                 ? value.get<std::string>()
+                           : field.key().ends_with("_bytes") ? in_units(value)
+                                                             : fmt::format("{:.6g}", value.get<double>())));
+  }
+}
+
+}  // namespace dpo::cli

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <chrono>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "mpi/world.hpp"
+#include "src/config/command_line.hpp"
+
+namespace dpo::cli {
+
+/// What every command is given. All ranks run it.
+struct Call {
+  const World& world;
+  std::span<const char* const> arguments;
+  Invocation invocation;
+
+  /// A line on standard error, once for the job. Standard output is kept for results.
+  void say(std::string_view line) const;
+  void note(std::span<const std::string> notes) const;
+  /// A line on standard output, once for the job.
+  void print(std::string_view line) const;
+};
+
+class Stopwatch {
+ public:
+  [[nodiscard]] double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point start_ = Clock::now();
+};
+
+void train(const Call& call);
+void plan(const Call& call);
+void inspect(const Call& call);
+void eval(const Call& call);
+void bench(const Call& call);
+
+}  // namespace dpo::cli

@@ -1,0 +1,109 @@
+#include "src/model/decoder.hpp"
+
+#include <cmath>
+
+namespace dpo {
+namespace {
+
+void fill_rotary_table(Device& device, const Architecture& model, const Tensor& table) {
+  std::vector<float> values(table.elements());
+  const Tensor host = Tensor::dense(values.data(), DType::float32, table.rows, table.columns);
+  const std::int64_t half = table.columns / 2;
+  for (std::int64_t position = 0; position < table.rows; ++position) {
+    for (std::int64_t i = 0; i < half; ++i) {
+      const float angle = static_cast<float>(position) * model.rope_frequencies[i];  // float32, as in Transformers
+      host.row<float>(position)[i] = std::cos(angle) * model.rope_amplitude;
+      host.row<float>(position)[half + i] = std::sin(angle) * model.rope_amplitude;
+    }
+  }
+  device.copy(table, host, Stream::compute);
+  device.synchronize(Stream::compute);
+}
+
+}  // namespace
+
+Decoder::Decoder(Backend& backend, Architecture model, const DecoderBuffers& buffers)
+    : backend_(backend),
+      model_(std::move(model)),
+      buffers_(buffers),
+      attention_(backend.make_attention(buffers.shape.attention, model_.windows, buffers.scratch.attention_workspace)),
+      inputs_(backend, buffers),
+      head_(backend, model_, buffers) {
+  fill_rotary_table(backend, model_, buffers.scratch.rotary_table);
+}
+
+Tensor Decoder::score(const Wave& wave, const ModelWeights& weights) { return run(wave, weights, {}, false); }
+
+Tensor Decoder::forward(const Wave& wave, const ModelWeights& weights, const Dropout& dropout) {
+  return run(wave, weights, dropout, true);
+}
+
+Tensor Decoder::run(const Wave& wave, const ModelWeights& weights, const Dropout& dropout, bool for_backward) {
+  const Pass pass = pass_over(wave, weights, dropout);
+  const auto input_of = [&](std::int64_t layer) { return inputs_.of(for_backward ? layer : 0, wave.size.tokens); };
+  const int head = head_unit(model_);
+
+  backend_.gather_rows(input_of(0), weights.acquire(kEmbeddingUnit, layer_unit(0))[Module::table].weight,
+                       wave.tables.ids);
+  weights.release(kEmbeddingUnit);
+
+  for (std::int64_t index = 0; index < model_.layers; ++index) {
+    const int unit = layer_unit(index);
+    if (for_backward) inputs_.keep(index, wave.size.tokens);
+    const Layer layer(pass, index, weights.acquire(unit, index + 1 < model_.layers ? unit + 1 : head));
+    for (const Chunk& chunk : wave.chunks) {
+      layer.forward(chunk, chunk.tokens_of(input_of(index)), record_of(index, chunk, for_backward),
+                    chunk.tokens_of(input_of(index + 1)));
+    }
+    weights.release(unit);
+  }
+
+  head_.forward(wave, weights.acquire(head, -1), input_of(model_.layers), for_backward);
+  weights.release(head);
+  return buffers_.head.scores.top(wave.size.scored);
+}
+
+void Decoder::backward(const Wave& wave, const ModelWeights& weights, const Dropout& dropout, Gradients& gradients) {
+  const Pass pass = pass_over(wave, weights, dropout);
+  const Tensor d_hidden = buffers_.d_hidden.top(wave.size.tokens);
+  const bool trains_tables = buffers_.shape.trains_head;
+  const int head = head_unit(model_);
+
+  const UnitTensors head_weights = weights.acquire(head, layer_unit(model_.layers - 1));
+  head_.backward(wave, head_weights, gradients.open(head), d_hidden);
+  weights.release(head);
+  gradients.close(head, !model_.tied_head);
+
+  for (std::int64_t index = model_.layers - 1; index >= 0; --index) {
+    const int unit = layer_unit(index);
+    inputs_.restore(index, wave.size.tokens);
+    const Layer layer(pass, index, weights.acquire(unit, index > 0 ? unit - 1 : -1));
+    const UnitTensors sums = gradients.open(unit);
+    for (const Chunk& chunk : wave.chunks) {
+      const Tensor input = chunk.tokens_of(inputs_.of(index, wave.size.tokens));
+      const LayerRecord record = record_of(index, chunk, true);
+      if (!keeps(index)) layer.forward(chunk, input, record, {});
+      layer.backward(chunk, input, record, chunk.tokens_of(d_hidden), sums, index > 0 || trains_tables);
+    }
+    weights.release(unit);
+    gradients.close(unit, true);
+  }
+
+  if (!trains_tables) return;
+  backend_.scatter_add_rows(gradients.open(kEmbeddingUnit)[Module::table].weight, d_hidden, wave.tables.ids,
+                            wave.tables.rows_by_id);
+  gradients.close(kEmbeddingUnit, true);
+}
+
+Pass Decoder::pass_over(const Wave& wave, const ModelWeights& weights, const Dropout& dropout) const {
+  return {backend_, *attention_, model_, buffers_.scratch, wave.tables, weights.adapter(), dropout};
+}
+
+bool Decoder::keeps(std::int64_t layer) const { return layer >= model_.layers - buffers_.shape.kept_layers; }
+
+LayerRecord Decoder::record_of(std::int64_t layer, const Chunk& chunk, bool for_backward) const {
+  if (!for_backward || !keeps(layer)) return buffers_.passing.rows_of({{}, chunk.size});
+  return buffers_.kept[layer - (model_.layers - buffers_.shape.kept_layers)].rows_of(chunk);
+}
+
+}  // namespace dpo

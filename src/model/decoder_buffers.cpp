@@ -1,0 +1,104 @@
+#include "src/model/decoder_buffers.hpp"
+
+#include "kernels/objective.hpp"
+
+namespace dpo {
+namespace {
+
+/// Takes device buffers for one part of the plan.
+struct Taker {
+  Arena& arena;
+  Part part;
+  const DecoderShape& shape;
+
+  [[nodiscard]] Tensor values(std::int64_t rows, std::int64_t columns, std::int64_t margin = 0) const {
+    return arena.take(part, Memory::device, shape.type, rows, columns, margin);
+  }
+  /// For what a linear module reads, going either way.
+  [[nodiscard]] Tensor with_margin(std::int64_t rows, std::int64_t columns) const {
+    return values(rows, columns, shape.margin);
+  }
+  [[nodiscard]] Tensor floats(std::int64_t rows, std::int64_t columns = 1, std::int64_t margin = 0) const {
+    return arena.take(part, Memory::device, DType::float32, rows, columns, margin);
+  }
+};
+
+LayerRecord take_record(const Taker& take, const Architecture& model, const Extent& size) {
+  const AttentionShape& attention = take.shape.attention;
+  const std::int64_t normed_heads = model.qk_norm ? size.tokens : 0;
+  return {.normed_input = take.with_margin(size.tokens, model.width),
+          .input_scales = take.floats(size.tokens),
+          .raw_qkv = take.values(normed_heads, attention.qkv_width()),
+          .query_scales = take.floats(normed_heads, model.heads),
+          .key_scales = take.floats(normed_heads, model.kv_heads),
+          .spread_qkv = take.values(size.attention_rows, attention.qkv_width()),
+          .attended = take.values(size.attention_rows, attention.query_width()),
+          .log_sums = take.floats(size.attention_rows, model.heads),
+          .context = take.with_margin(size.tokens, attention.query_width()),
+          .middle = take.values(size.tokens, model.width),
+          .normed_middle = take.with_margin(size.tokens, model.width),
+          .middle_scales = take.floats(size.tokens),
+          .gate_up = take.with_margin(size.tokens, 2 * model.mlp_width),
+          .activated = take.with_margin(size.tokens, model.mlp_width)};
+}
+
+LayerScratch take_scratch(const Taker& take, const Architecture& model) {
+  const DecoderShape& shape = take.shape;
+  const Extent backward = shape.has_backward ? shape.chunk : Extent{};
+  const std::int64_t widest = std::max({model.width, model.mlp_width, shape.attention.query_width()});
+  return {.qkv = take.with_margin(shape.chunk.tokens, shape.attention.qkv_width()),
+          .d_input = take.values(backward.tokens, widest),
+          .d_attended = take.values(backward.attention_rows, shape.attention.query_width()),
+          .d_spread = take.values(backward.attention_rows, shape.attention.qkv_width()),
+          .dropped = take.values(shape.has_dropout ? shape.chunk.tokens : 0, widest),
+          .rotary_table = take.floats(shape.attention.longest, model.head_width),
+          .attention_workspace = take.arena.take(take.part, Memory::device, DType::uint8, shape.attention_bytes)};
+}
+
+HeadBuffers take_head(const Taker& keep, const Taker& scratch, const Architecture& model) {
+  const DecoderShape& shape = keep.shape;
+  const std::int64_t scored = shape.wave.scored;
+  const std::int64_t backward = shape.has_backward ? scored : 0;
+  const std::int64_t padding = round_up(model.vocabulary, 64) - model.vocabulary;
+  return {.selected = keep.values(scored, model.width),
+          .scales = keep.floats(scored),
+          .normed = keep.values(scored, model.width),
+          .logits = scratch.floats(shape.head_rows, model.vocabulary, padding),
+          .scores = scratch.floats(scored, kTokenScoreFloats),
+          .slopes = scratch.floats(scored),
+          .d_logits = shape.keeps_head ? keep.values(backward, model.vocabulary, padding)
+                                       : scratch.values(std::min(backward, shape.head_rows), model.vocabulary, padding),
+          .d_normed = scratch.values(backward, model.width),
+          .weighted = scratch.values(shape.trains_head ? scored : 0, model.width)};
+}
+
+}  // namespace
+
+LayerRecord LayerRecord::rows_of(const Chunk& chunk) const {
+  LayerRecord rows = *this;
+  for (Tensor* tensor :
+       {&rows.normed_input, &rows.input_scales, &rows.raw_qkv, &rows.query_scales, &rows.key_scales, &rows.context,
+        &rows.middle, &rows.normed_middle, &rows.middle_scales, &rows.gate_up, &rows.activated}) {
+    *tensor = chunk.tokens_of(*tensor);
+  }
+  for (Tensor* tensor : {&rows.spread_qkv, &rows.attended, &rows.log_sums}) *tensor = chunk.attention_rows_of(*tensor);
+  return rows;
+}
+
+DecoderBuffers::DecoderBuffers(Arena& arena, const Architecture& model, const DecoderShape& decoder) : shape(decoder) {
+  const Taker activations{arena, Part::activations, shape};
+  const Taker scratch_space{arena, Part::scratch, shape};
+  const std::int64_t on_device = !shape.has_backward ? 1 : shape.offloads_inputs ? 2 : model.layers + 1;
+  for (std::int64_t i = 0; i < on_device; ++i) hidden.push_back(activations.values(shape.wave.tokens, model.width));
+  for (std::int64_t layer = 0; shape.offloads_inputs && layer < model.layers; ++layer) {
+    stashed.push_back(arena.take(Part::activations, Memory::pinned, shape.type, shape.wave.tokens, model.width));
+  }
+  for (std::int64_t i = 0; i < shape.kept_layers; ++i) kept.push_back(take_record(activations, model, shape.wave));
+  // Passes that keep nothing are over before the first kept record is written, or start after it is read.
+  passing = kept.empty() ? take_record(scratch_space, model, shape.chunk) : kept.front();
+  d_hidden = activations.with_margin(shape.has_backward ? shape.wave.tokens : 0, model.width);
+  scratch = take_scratch(scratch_space, model);
+  head = take_head(activations, scratch_space, model);
+}
+
+}  // namespace dpo

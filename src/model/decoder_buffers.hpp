@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "kernels/arena.hpp"
+#include "kernels/attention.hpp"
+#include "src/model/architecture.hpp"
+#include "src/model/wave.hpp"
+
+namespace dpo {
+
+/// What decides a decoder's memory.
+struct DecoderShape {
+  DType type = DType::float32;
+  std::int64_t margin = 0;  ///< see margin_for()
+  Extent wave;
+  Extent chunk;
+  std::int64_t head_rows = 0;  ///< scored tokens whose logits exist at once
+  AttentionShape attention;
+  std::int64_t attention_bytes = 0;
+
+  bool has_backward = false;
+  bool trains_head = false;
+  bool has_dropout = false;
+  std::int64_t kept_layers = 0;  ///< the last so many keep everything for backward; the others, their input
+  bool keeps_head = false;       ///< keeps the logits' gradient, rather than computing the logits again
+  bool offloads_inputs = false;
+};
+
+/// What a layer computes on its way. With LoRA, the inputs of linear modules hold x A' in their margins.
+struct LayerRecord {
+  Tensor normed_input;   ///< [tokens, width]
+  Tensor input_scales;   ///< [tokens]
+  Tensor raw_qkv;        ///< [tokens, qkv_width], only with q/k norms
+  Tensor query_scales;   ///< [tokens, heads], likewise
+  Tensor key_scales;     ///< [tokens, kv_heads], likewise
+  Tensor spread_qkv;     ///< [attention rows, qkv_width]
+  Tensor attended;       ///< [attention rows, query_width]
+  Tensor log_sums;       ///< [attention rows, heads]
+  Tensor context;        ///< [tokens, query_width]
+  Tensor middle;         ///< [tokens, width]
+  Tensor normed_middle;  ///< [tokens, width]
+  Tensor middle_scales;  ///< [tokens]
+  Tensor gate_up;        ///< [tokens, 2 x mlp_width]
+  Tensor activated;      ///< [tokens, mlp_width]
+
+  [[nodiscard]] LayerRecord rows_of(const Chunk& chunk) const;
+};
+
+/// For one chunk at a time.
+struct LayerScratch {
+  Tensor qkv;           ///< [tokens, qkv_width], or its gradient
+  Tensor d_input;       ///< [tokens, the widest input], of a linear module
+  Tensor d_attended;    ///< [attention rows, query_width]
+  Tensor d_spread;      ///< [attention rows, qkv_width]
+  Tensor dropped;       ///< like d_input, only with dropout
+  Tensor rotary_table;  ///< float32 [longest, head_width]
+  Tensor attention_workspace;
+};
+
+struct HeadBuffers {
+  Tensor selected;  ///< [scored, width]
+  Tensor scales;    ///< [scored]
+  Tensor normed;    ///< [scored, width]
+  Tensor logits;    ///< float32 [head rows, vocabulary]
+  Tensor scores;    ///< float32 [scored, kTokenScoreFloats]
+  Tensor slopes;    ///< float32 [scored]: the loss's derivative by each logp
+  Tensor d_logits;  ///< [scored or head rows, vocabulary], of each row's logp
+  Tensor d_normed;  ///< [scored, width]
+  Tensor weighted;  ///< [scored, width]: normed x slopes, if the head trains
+};
+
+struct DecoderBuffers {
+  DecoderBuffers(Arena& arena, const Architecture& model, const DecoderShape& decoder);
+
+  DecoderShape shape;
+  std::vector<Tensor> hidden;   ///< [wave tokens, width]: each layer's input and the last output, or fewer in turn
+  std::vector<Tensor> stashed;  ///< the layers' inputs, on the host
+  std::vector<LayerRecord> kept;
+  LayerRecord passing;  ///< of one chunk, for the layers that keep nothing
+  Tensor d_hidden;      ///< [wave tokens, width]
+  LayerScratch scratch;
+  HeadBuffers head;
+};
+
+}  // namespace dpo

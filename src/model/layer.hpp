@@ -1,0 +1,48 @@
+#pragma once
+
+#include <optional>
+
+#include "kernels/backend.hpp"
+#include "src/model/decoder_buffers.hpp"
+#include "src/model/linear.hpp"
+
+namespace dpo {
+
+/// What all layers share during one pass over a wave.
+struct Pass {
+  Backend& backend;
+  Attention& attention;
+  const Architecture& model;
+  const LayerScratch& scratch;
+  const WaveTables& tables;
+  const Adapter* adapter;
+  Dropout dropout;  ///< without row keys; a probability of 0 is off
+};
+
+/// A decoder layer, for as long as its weights are acquired. Tensors are the rows of `chunk`.
+class Layer {
+ public:
+  Layer(const Pass& pass, std::int64_t index, const UnitTensors& weights);
+
+  /// `output` may be `input`. Without an `output`, it only fills the record, which saves the last product.
+  void forward(const Chunk& chunk, const Tensor& input, const LayerRecord& record, const Tensor& output) const;
+  /// Turns `d_hidden` from the output's gradient into the input's, unless nothing below is trained.
+  void backward(const Chunk& chunk, const Tensor& input, const LayerRecord& record, const Tensor& d_hidden,
+                const UnitTensors& gradients, bool trains_below) const;
+
+ private:
+  [[nodiscard]] Norm norm(Module module, const Tensor& input, const Tensor& scales) const;
+  [[nodiscard]] Tensor queries_of(const Tensor& qkv) const;
+  [[nodiscard]] Tensor keys_of(const Tensor& qkv) const;
+  [[nodiscard]] Rotation rotation(const Chunk& chunk, const Tensor& packed, const Tensor& spread) const;
+  [[nodiscard]] AttentionCall attention_call(const Chunk& chunk, const LayerRecord& record) const;
+  [[nodiscard]] std::optional<AdapterDropout> dropout(const Chunk& chunk) const;
+
+  const Pass& pass_;
+  Backend& backend_;
+  std::int64_t index_;
+  UnitTensors weights_;
+  Linear qkv_, output_, gate_up_, down_;
+};
+
+}  // namespace dpo

@@ -1,0 +1,95 @@
+#include "src/model/linear.hpp"
+
+#include "kernels/math/hash.hpp"
+
+namespace dpo {
+
+Linear::Linear(Backend& backend, const Architecture& model, std::int64_t layer, Module module,
+               const ModuleTensors& weights, const Adapter* adapter)
+    : backend_(backend),
+      weight_(weights.weight),
+      bias_(weights.bias),
+      identity_(layer * kModules + static_cast<int>(module)) {
+  if (!weights.lora_a) return;
+  scale_ = adapter->scale();
+  adapter_ = {weight_, weights.lora_a, weights.lora_b, round_up(weights.lora_a.rows, 8)};  // 16-byte rows
+  std::int64_t first_output = 0;
+  for (const LinearPart& part : parts_of(model, module)) {
+    if (adapter->targets[layer][static_cast<int>(part.projection)]) {
+      adapter_.first_output[adapter_.parts] = first_output;
+      adapter_.outputs[adapter_.parts++] = part.outputs;
+    }
+    first_output += part.outputs;
+  }
+  backend_.place_adapter(adapter_);
+}
+
+Tensor Linear::margin_of(const Tensor& tensor) const { return tensor.column_range(tensor.columns, adapter_.width); }
+Tensor Linear::widened(const Tensor& tensor) const { return tensor.column_range(0, tensor.columns + adapter_.width); }
+Tensor Linear::columns_of(const Tensor& margin, int part) const {
+  return margin.column_range(part * adapter_.b.columns, adapter_.b.columns);
+}
+Tensor Linear::rows_of(const Tensor& a, int part) const {
+  return a.row_range(part * adapter_.b.columns, adapter_.b.columns);
+}
+
+Dropout Linear::mask_of(const AdapterDropout& dropout, int part) const {
+  return {dropout.mask.row_keys, math::hash(dropout.mask.seed, 3 * identity_ + part), dropout.mask.probability};
+}
+
+Tensor Linear::drop(const Tensor& x, const AdapterDropout& dropout, int part) const {
+  const Tensor dropped = Tensor::dense(dropout.scratch.data, x.type, x.rows, x.columns);
+  backend_.drop(dropped, x, {}, mask_of(dropout, part));
+  return dropped;
+}
+
+void Linear::adapt(const Tensor& x, const std::optional<AdapterDropout>& dropout) const {
+  if (adapter_.parts == 0) return;
+  const Tensor t = margin_of(x);
+  if (!dropout) return backend_.multiply({t, plain(x), transposed(weight_.row_range(weight_.rows, t.columns)), scale_});
+  backend_.zero(t, Stream::compute);  // the columns that pad it
+  for (int part = 0; part < adapter_.parts; ++part) {
+    backend_.multiply(
+        {columns_of(t, part), plain(drop(x, *dropout, part)), transposed(rows_of(adapter_.a, part)), scale_});
+  }
+}
+
+void Linear::forward(const Tensor& x, const Tensor& y, const Tensor& addend,
+                     const std::optional<AdapterDropout>& dropout) const {
+  adapt(x, dropout);
+  backend_.multiply({y, plain(widened(x)), transposed(widened(weight_)), 1, addend, bias_});
+}
+
+void Linear::adapter_backward(const Tensor& x, const Tensor& dy, const ModuleTensors& gradients,
+                              const std::optional<AdapterDropout>& dropout) const {
+  const Tensor dt = margin_of(dy);
+  backend_.multiply({dt, plain(dy), plain(margin_of(weight_)), scale_});
+  std::int64_t b_row = 0;
+  for (int part = 0; part < adapter_.parts; b_row += adapter_.outputs[part++]) {
+    const Tensor d_b = gradients.lora_b.row_range(b_row, adapter_.outputs[part]);
+    const Tensor dy_part = dy.column_range(adapter_.first_output[part], adapter_.outputs[part]);
+    backend_.multiply({d_b, transposed(dy_part), plain(columns_of(margin_of(x), part)), 1, d_b});
+    if (!dropout) continue;
+    const Tensor d_a = rows_of(gradients.lora_a, part);
+    backend_.multiply({d_a, transposed(columns_of(dt, part)), plain(drop(x, *dropout, part)), 1, d_a});
+  }
+  const Tensor& d_a = gradients.lora_a;
+  if (!dropout) backend_.multiply({d_a, transposed(dt.column_range(0, d_a.rows)), plain(x), 1, d_a});
+}
+
+void Linear::backward(const Tensor& x, const Tensor& dy, const Tensor& dx, const ModuleTensors& gradients,
+                      const std::optional<AdapterDropout>& dropout) const {
+  if (gradients.weight) backend_.multiply({gradients.weight, transposed(dy), plain(x), 1, gradients.weight});
+  if (gradients.bias) backend_.add_column_sums(gradients.bias, dy);
+  if (adapter_.parts > 0) adapter_backward(x, dy, gradients, dropout);
+  if (!dx) return;
+  if (!dropout) return backend_.multiply({dx, plain(widened(dy)), plain(weight_.top(weight_.rows + adapter_.width))});
+  backend_.multiply({dx, plain(dy), plain(weight_)});
+  for (int part = 0; part < adapter_.parts; ++part) {
+    const Tensor unmasked = Tensor::dense(dropout->scratch.data, dx.type, dx.rows, dx.columns);
+    backend_.multiply({unmasked, plain(columns_of(margin_of(dy), part)), plain(rows_of(adapter_.a, part))});
+    backend_.drop(dx, unmasked, dx, mask_of(*dropout, part));
+  }
+}
+
+}  // namespace dpo

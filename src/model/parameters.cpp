@@ -1,0 +1,105 @@
+#include "src/model/parameters.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace dpo {
+namespace {
+
+Parameter norm_weight(Module module, std::string name, std::int64_t width) {
+  return {module, &ModuleTensors::weight, {{std::move(name), width}}, 1, true, Start::ones};
+}
+
+Parameter table(std::string name, const Architecture& model) {
+  return {Module::table, &ModuleTensors::weight, {{std::move(name), model.vocabulary}}, model.width};
+}
+
+bool has_bias(const Architecture& model, Module linear) {
+  return linear == Module::qkv ? model.qkv_bias : linear == Module::output ? model.output_bias : model.mlp_bias;
+}
+
+std::vector<Parameter> list_layer(const Architecture& model, std::int64_t layer) {
+  std::vector<Parameter> list;
+  for (const Module linear : kLinearModules) {
+    Parameter weight{linear, &ModuleTensors::weight, {}, inputs_of(model, linear)};
+    Parameter bias{linear, &ModuleTensors::bias, {}, 1, true, Start::zeros};
+    for (const LinearPart& part : parts_of(model, linear)) {
+      weight.pieces.push_back({module_name(layer, part.projection) + ".weight", part.outputs});
+      bias.pieces.push_back({module_name(layer, part.projection) + ".bias", part.outputs});
+    }
+    list.push_back(weight);
+    if (has_bias(model, linear)) list.push_back(bias);
+  }
+  const auto add_norm = [&](Module module, const char* name, std::int64_t width) {
+    list.push_back(norm_weight(module, fmt::format("model.layers.{}.{}.weight", layer, name), width));
+  };
+  add_norm(Module::attention_norm, "input_layernorm", model.width);
+  add_norm(Module::mlp_norm, "post_attention_layernorm", model.width);
+  if (model.qk_norm) {
+    add_norm(Module::q_norm, "self_attn.q_norm", model.head_width);
+    add_norm(Module::k_norm, "self_attn.k_norm", model.head_width);
+  }
+  std::stable_partition(list.begin(), list.end(), [](const Parameter& parameter) { return !parameter.is_vector; });
+  return list;
+}
+
+}  // namespace
+
+std::int64_t Parameter::rows() const {
+  std::int64_t sum = 0;
+  for (const Piece& piece : pieces) sum += piece.rows;
+  return sum;
+}
+
+std::vector<std::int64_t> Parameter::shape_of(const Piece& piece) const {
+  return is_vector ? std::vector{piece.rows} : std::vector{piece.rows, columns};
+}
+
+std::vector<LinearPart> parts_of(const Architecture& model, Module linear) {
+  const std::int64_t kv_width = model.kv_heads * model.head_width;
+  switch (linear) {
+    case Module::qkv:
+      return {{Projection::q, model.heads * model.head_width}, {Projection::k, kv_width}, {Projection::v, kv_width}};
+    case Module::output: return {{Projection::o, model.width}};
+    case Module::gate_up: return {{Projection::gate, model.mlp_width}, {Projection::up, model.mlp_width}};
+    default: return {{Projection::down, model.width}};
+  }
+}
+
+std::int64_t inputs_of(const Architecture& model, Module linear) {
+  if (linear == Module::output) return model.heads * model.head_width;
+  return linear == Module::down ? model.mlp_width : model.width;
+}
+
+std::int64_t linear_weights(const Architecture& model) {
+  return model.width * (2 * (model.heads + model.kv_heads) * model.head_width + 3 * model.mlp_width);
+}
+
+ParameterList list_parameters(const Architecture& model) {
+  ParameterList units = {{table("model.embed_tokens.weight", model)}};
+  for (std::int64_t layer = 0; layer < model.layers; ++layer) units.push_back(list_layer(model, layer));
+  if (!model.tied_head) units.push_back({table("lm_head.weight", model)});
+  units[head_unit(model)].push_back(norm_weight(Module::final_norm, "model.norm.weight", model.width));
+  return units;
+}
+
+ParameterList list_parameters(const Architecture& model, const Adapter& adapter) {
+  ParameterList units(layer_unit(model.layers) + (model.tied_head ? 0 : 1));
+  for (std::int64_t layer = 0; layer < model.layers; ++layer) {
+    for (const Module linear : kLinearModules) {
+      Parameter a{linear, &ModuleTensors::lora_a, {}, inputs_of(model, linear), false, Start::uniform};
+      Parameter b{linear, &ModuleTensors::lora_b, {}, adapter.rank, false, Start::zeros};
+      for (const LinearPart& part : parts_of(model, linear)) {
+        if (!adapter.targets[layer][static_cast<int>(part.projection)]) continue;
+        const std::string name = "base_model.model." + module_name(layer, part.projection);
+        a.pieces.push_back({name + ".lora_A.weight", adapter.rank});
+        b.pieces.push_back({name + ".lora_B.weight", part.outputs});
+      }
+      if (!a.pieces.empty()) units[layer_unit(layer)].insert(units[layer_unit(layer)].end(), {a, b});
+    }
+  }
+  return units;
+}
+
+}  // namespace dpo

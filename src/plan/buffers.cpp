@@ -1,0 +1,126 @@
+#include "src/plan/buffers.hpp"
+
+#include "src/zero/loader.hpp"
+
+namespace dpo {
+namespace {
+
+std::int64_t margin_of(const ModelSpec& model) { return model.adapter ? margin_for(*model.adapter) : 0; }
+std::int64_t margin_of(const Job& job) { return std::max(margin_of(job.policy), margin_of(job.reference)); }
+
+Placement frozen_placement(const Layout& layout, const Hardware& hardware) {
+  const Sharding all{Group::all, hardware.ranks};
+  const bool is_sharded = layout.zero_stage == 3 && hardware.ranks > 1;
+  if (!is_sharded && !layout.offload_param) return {all};  // each rank still reads only its share of the file
+  const Sharding node{Group::node, hardware.ranks_in_node};
+  return {!is_sharded ? Sharding{} : layout.shards_within_node ? node : all, false, layout.offload_param};
+}
+
+Placement trained_placement(const Layout& layout, const Hardware& hardware) {
+  const bool is_sharded = layout.zero_stage == 3 && hardware.ranks > 1;
+  return {layout.zero_stage == 0 ? Sharding{} : Sharding{Group::all, hardware.ranks},
+          !is_sharded && !layout.offload_param, layout.offload_param};
+}
+
+DecoderShape decoder_shape(const Architecture& model, const Job& job, bool trains, const Layout& layout,
+                           const Workload& workload, const Hardware& hardware) {
+  const Extent wave = layout.chunk * layout.chunks_per_wave;
+  const AttentionShape attention =
+      attention_shape(model, job.compute_type, layout.chunk, workload.longest, trains, hardware);
+  // Enough rows that reading the table is a small part of the product's cost.
+  const std::int64_t head_rows = hardware.is_gpu ? 2048 : 256;
+  return {.type = job.compute_type,
+          .margin = margin_of(job),
+          .wave = wave,
+          .chunk = layout.chunk,
+          .head_rows = std::min({head_rows, wave.scored, ceil_div(layout.chunk.tokens, 2)}),
+          .attention = attention,
+          .attention_bytes =
+              hardware.is_gpu ? cuda_attention_bytes(attention) : portable_attention_bytes(attention, hardware.threads),
+          .has_backward = trains,
+          .trains_head = trains && job.trains_all(),
+          .has_dropout = trains && job.dropout > 0,
+          .kept_layers = trains ? layout.kept_layers : 0,
+          .keeps_head = trains && layout.kept_layers > 0,
+          .offloads_inputs = trains && layout.offloads_activations};
+}
+
+}  // namespace
+
+AttentionShape attention_shape(const Architecture& model, DType type, const Extent& chunk, std::int64_t longest,
+                               bool has_backward, const Hardware& hardware) {
+  AttentionShape shape{type,    model.heads,     model.kv_heads, model.head_width, chunk.attention_rows,
+                       longest, 2 * chunk.pairs, has_backward};
+  const bool uses_cudnn = hardware.is_gpu && type != DType::float32 && has_backward;
+  // cuDNN has a reproducible backward for packed sequences on Hopper alone.
+  if (uses_cudnn)
+    shape.is_reproducible = hardware.capability / 10 == 9 && cudnn_score_bytes(shape) <= kCudnnSequenceBudget;
+  return shape;
+}
+
+JobUnits::JobUnits(const Job& job)
+    : base(list_parameters(job.policy.architecture), job.compute_type, job.policy.format, margin_of(job)) {
+  const auto adapter_of = [&](const ModelSpec& model) { return list_parameters(model.architecture, *model.adapter); };
+  if (job.policy.adapter) adapter.emplace(adapter_of(job.policy), job.compute_type);
+  if (job.reference.adapter) reference_adapter.emplace(adapter_of(job.reference), job.compute_type);
+  if (job.reference_kind == ReferenceKind::own_copy || job.reference_kind == ReferenceKind::synced) {
+    reference.emplace(list_parameters(job.reference.architecture), job.compute_type, job.reference.format,
+                      margin_of(job.reference));
+  }
+  if (job.trains) {
+    trained_floats.emplace(job.trains_all() ? list_parameters(job.policy.architecture) : adapter_of(job.policy),
+                           DType::float32);
+  }
+}
+
+Buffers::Buffers(Arena& arena, const Job& job, const JobUnits& units, const Layout& layout, const Workload& workload,
+                 const Hardware& hardware) {
+  const Placement frozen = frozen_placement(layout, hardware);
+  const Placement trained = trained_placement(layout, hardware);
+  const bool is_synced = job.reference_kind == ReferenceKind::synced;
+  const bool has_reference = !(layout.precomputes_reference && job.reference_kind == ReferenceKind::own_copy);
+
+  base.emplace(arena, Part::weights, units.base, job.trains_all() ? trained : frozen);
+  if (units.adapter) adapter.emplace(arena, Part::weights, *units.adapter, job.trains ? trained : frozen);
+  if (has_reference && units.reference) {
+    reference.emplace(arena, Part::reference, *units.reference, is_synced ? trained : frozen);
+  }
+  if (has_reference && units.reference_adapter) {
+    reference_adapter.emplace(arena, Part::reference, *units.reference_adapter, frozen);
+  }
+  if (job.trains) {
+    const bool is_on_host = layout.offload_optimizer && layout.offload_param;
+    const bool is_whole = !is_on_host && (layout.zero_stage < 2 || hardware.ranks == 1);
+    gradients.emplace(arena, *units.trained_floats,
+                      GradientPlacement{trained.sharding.ranks, hardware.ranks, is_whole, is_on_host});
+    optimizer.emplace(arena, *units.trained_floats, job.compute_type, trained.sharding, layout.offload_optimizer,
+                      is_synced);
+  }
+
+  const std::int64_t table_bytes = WaveTables::in(nullptr, layout.chunk * layout.chunks_per_wave).bytes;
+  wave_tables = arena.take(Part::scratch, Memory::device, DType::uint8, table_bytes);
+  for (Tensor& stage : wave_stages) stage = arena.take(Part::scratch, Memory::pinned, DType::uint8, table_bytes);
+
+  const std::int64_t mark = arena.footprint().of(Memory::device);
+  const Architecture& model = job.policy.architecture;
+  decoder.emplace(arena, model, decoder_shape(model, job, job.trains, layout, workload, hardware));
+  if (const Architecture& other = job.reference.architecture; reference && other != model) {
+    reference_decoder.emplace(arena, other, decoder_shape(other, job, false, layout, workload, hardware));
+  }
+
+  std::int64_t scratch_bytes = 0, stage_bytes = 0;
+  const auto make_room = [&](const std::optional<StoreBuffers>& store, const ModelSpec& source) {
+    if (!store) return;
+    const int ranks = store->placement.sharding.ranks;
+    scratch_bytes = std::max(scratch_bytes, Loader::scratch_bytes(store->layout, ranks, source.source_type));
+    stage_bytes = std::max(stage_bytes, Loader::stage_bytes(store->layout));
+  };
+  make_room(base, job.policy);
+  make_room(adapter, job.policy);
+  make_room(reference, job.reference);
+  make_room(reference_adapter, job.reference);
+  loading_scratch = arena.borrow(mark, scratch_bytes);
+  loading_stage = arena.take(Part::scratch, Memory::pinned, DType::uint8, stage_bytes);
+}
+
+}  // namespace dpo

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "src/model/decoder_buffers.hpp"
+#include "src/plan/job.hpp"
+#include "src/zero/gradient_store.hpp"
+#include "src/zero/optimizer.hpp"
+#include "src/zero/weight_store.hpp"
+
+namespace dpo {
+
+/// The choices that change speed and memory, and never the result.
+struct Layout {
+  int zero_stage = 0;
+  bool offload_optimizer = false;
+  bool offload_param = false;
+  bool offloads_activations = false;
+  bool shards_within_node = false;  ///< frozen weights then never cross the network
+  bool precomputes_reference = false;
+  Extent chunk;
+  std::int64_t chunks_per_wave = 1;
+  std::int64_t kept_layers = 0;
+};
+
+/// How a job's tensors lie in units.
+struct JobUnits {
+  explicit JobUnits(const Job& job);
+
+  ModelLayout base;
+  std::optional<ModelLayout> adapter, reference, reference_adapter;
+  std::optional<ModelLayout> trained_floats;
+};
+
+/// Every buffer of a run: the one sizing function. Nothing is allocated during a step.
+struct Buffers {
+  Buffers(Arena& arena, const Job& job, const JobUnits& units, const Layout& layout, const Workload& workload,
+          const Hardware& hardware);
+
+  std::optional<StoreBuffers> base, adapter, reference, reference_adapter;
+  std::optional<GradientBuffers> gradients;
+  std::optional<OptimizerBuffers> optimizer;
+  std::optional<DecoderBuffers> decoder;
+  std::optional<DecoderBuffers> reference_decoder;  ///< for a live reference of another shape
+  Tensor wave_tables;
+  std::array<Tensor, 2> wave_stages;  ///< pinned: one is filled while the other's wave runs
+  Tensor loading_scratch;             ///< the decoders' memory, before they use it
+  Tensor loading_stage;
+};
+
+AttentionShape attention_shape(const Architecture& model, DType type, const Extent& chunk, std::int64_t longest,
+                               bool has_backward, const Hardware& hardware);
+
+}  // namespace dpo

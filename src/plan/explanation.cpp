@@ -1,0 +1,188 @@
+#include "src/plan/explanation.hpp"
+
+#include <fmt/core.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <functional>
+#include <vector>
+
+namespace dpo {
+namespace {
+
+using Words = std::vector<std::string>;
+
+/// Largest first.
+std::string parts_in(const Footprint& footprint, std::initializer_list<Memory> kinds) {
+  std::vector<std::pair<std::int64_t, const char*>> parts;
+  for (int part = 0; part < kParts; ++part) {
+    std::int64_t bytes = 0;
+    for (const Memory kind : kinds) bytes += footprint.of(kind, static_cast<Part>(part));
+    if (bytes > 0) parts.emplace_back(bytes, kPartNames[part]);
+  }
+  std::ranges::stable_sort(parts, std::greater{}, [](const auto& part) { return part.first; });
+  Words words;
+  for (const auto& part : parts) words.push_back(fmt::format("{} {}", part.second, in_units(part.first)));
+  return fmt::format("{}", fmt::join(words, ", "));
+}
+
+std::string on_host(const Phase& phase, const Hardware& hardware) {
+  return hardware.is_gpu ? parts_in(phase.footprint, {Memory::pinned, Memory::host})
+                         : parts_in(phase.footprint, {Memory::device, Memory::pinned, Memory::host});
+}
+
+/// An option of the layout that the user may have fixed.
+struct Setting {
+  const char* name;
+  std::function<std::optional<std::string>(const Options&)> value;
+  std::function<void(Options&)> free;
+};
+
+template <typename T>
+Setting setting(const char* name, std::optional<T> Options::*member) {
+  return {name,
+          [member](const Options& options) {
+            return options.*member ? std::optional(fmt::format("{}", *(options.*member))) : std::nullopt;
+          },
+          [member](Options& options) { (options.*member).reset(); }};
+}
+
+class Adviser {
+ public:
+  Adviser(const Job& job, const Workload& workload, const Hardware& hardware, const Options& options)
+      : job_(job), workload_(workload), hardware_(hardware), options_(options) {}
+
+  /// Frees every fixed option, then fixes again each that can stay.
+  [[nodiscard]] std::optional<std::string> other_layout() const {
+    const std::vector<Setting> settings = {setting("zero_stage", &Options::zero_stage),
+                                           setting("offload_param", &Options::offload_param),
+                                           setting("activation_offloading", &Options::activation_offloading),
+                                           setting("offload_optimizer", &Options::offload_optimizer),
+                                           setting("precompute_ref_log_probs", &Options::precompute_ref_log_probs),
+                                           setting("gradient_checkpointing", &Options::gradient_checkpointing),
+                                           setting("wave_tokens", &Options::wave_tokens)};
+    std::vector<const Setting*> freed;
+    for (const Setting& candidate : settings) {
+      if (candidate.value(options_)) freed.push_back(&candidate);
+    }
+    const auto without = [&](const std::vector<const Setting*>& some) {
+      Options options = options_;
+      for (const Setting* one : some) one->free(options);
+      return options;
+    };
+    if (freed.empty() || !make_plan(job_, workload_, hardware_, without(freed)).fits()) return std::nullopt;
+    for (const Setting* candidate : std::vector(freed)) {
+      auto fewer = freed;
+      std::erase(fewer, candidate);
+      if (!fewer.empty() && make_plan(job_, workload_, hardware_, without(fewer)).fits()) freed = fewer;
+    }
+    const Plan plan = make_plan(job_, workload_, hardware_, without(freed));
+    const Options fitting = resolved(without(freed), job_, plan, hardware_);
+    Words changes;
+    for (const Setting* one : freed)
+      changes.push_back(fmt::format("{}: {}", one->name, one->value(fitting).value_or("auto")));
+    return fmt::format("with {} ({} of host memory a node)", fmt::join(changes, " and "), in_units(plan.host_bytes()));
+  }
+
+  [[nodiscard]] std::optional<std::string> more_hardware() const {
+    constexpr int kGpusInNode = 8, kMostRanks = 1024;
+    Hardware more = hardware_;
+    while ((more.ranks *= 2) <= kMostRanks) {
+      if (hardware_.is_gpu && hardware_.ranks == hardware_.ranks_in_node)
+        more.ranks_in_node = std::min(more.ranks, std::max(kGpusInNode, hardware_.ranks));
+      more.ranks = static_cast<int>(round_up(more.ranks, more.ranks_in_node));
+      if (!make_plan(job_, workload_, more, options_).fits()) continue;
+      const int nodes = more.ranks / more.ranks_in_node;
+      if (!hardware_.is_gpu) return fmt::format("on {} ranks in {} nodes", more.ranks, nodes);
+      return nodes == 1 ? fmt::format("on {} GPUs", more.ranks)
+                        : fmt::format("on {} GPUs in {} nodes", more.ranks, nodes);
+    }
+    return std::nullopt;
+  }
+
+  [[nodiscard]] std::optional<std::string> smaller_weights() const {
+    if (job_.policy.format != Format::dense || job_.reference_kind == ReferenceKind::synced) return std::nullopt;
+    Job smaller = job_;
+    smaller.policy.format = smaller.reference.format = Format::nf4;
+    if (job_.trains_all()) {
+      Words ignored;
+      smaller.policy.adapter = Adapter{options_.lora_r};
+      smaller.policy.adapter->targets = match_targets(job_.policy.architecture, options_.lora_target_modules, ignored);
+    }
+    if (!make_plan(smaller, workload_, hardware_, options_).fits()) return std::nullopt;
+    return fmt::format("as QLoRA, with {}load_in_4bit: true", job_.trains_all() ? "use_peft: true and " : "");
+  }
+
+ private:
+  const Job& job_;
+  const Workload& workload_;
+  const Hardware& hardware_;
+  const Options& options_;
+};
+
+}  // namespace
+
+std::string in_units(std::int64_t bytes) {
+  const double mebibytes = static_cast<double>(bytes) / (1 << 20);
+  return mebibytes >= 1000 ? fmt::format("{:.1f} GiB", mebibytes / 1024) : fmt::format("{:.3g} MiB", mebibytes);
+}
+
+std::string describe(const Plan& plan, const Job& job, const Workload& workload, const Hardware& hardware) {
+  const Layout& layout = plan.main.layout;
+  const Architecture& model = job.policy.architecture;
+  Words choices = {fmt::format("{} x {} in {}", hardware.ranks, hardware.name,
+                               job.compute_type == DType::float32 ? "float32" : "bf16"),
+                   fmt::format("ZeRO-{}", layout.zero_stage)};
+  if (layout.shards_within_node) choices.emplace_back("frozen weights sharded within a node");
+  if (layout.offload_optimizer) choices.emplace_back("optimizer on the host");
+  if (layout.offload_param) choices.emplace_back("weights on the host");
+  if (layout.offloads_activations) choices.emplace_back("activations on the host");
+  choices.push_back(fmt::format("waves of {} x {} tokens", layout.chunks_per_wave, layout.chunk.tokens));
+  if (job.trains)
+    choices.push_back(fmt::format("{} of {} layers recomputed", model.layers - layout.kept_layers, model.layers));
+  if (job.reference_kind != ReferenceKind::none) {
+    choices.emplace_back(layout.precomputes_reference ? "reference scored first" : "reference live");
+  }
+  std::string text = fmt::format("plan: {}\n", fmt::join(choices, ", "));
+  if (hardware.is_gpu) {
+    text += fmt::format("      GPU:  {} of {} a rank ({})\n", in_units(plan.gpu_bytes()), in_units(hardware.gpu_bytes),
+                        parts_in(plan.main.footprint, {Memory::device}));
+  }
+  text += fmt::format("      host: {} of {} a node (a rank: {})", in_units(plan.host_bytes()),
+                      in_units(hardware.host_bytes), on_host(plan.main, hardware));
+  if (!attention_shape(model, job.compute_type, layout.chunk, workload.longest, job.trains, hardware).is_reproducible) {
+    text += fmt::format("\n      two runs will differ in rounding: a reproducible attention backward {}",
+                        hardware.capability / 10 == 9 ? "takes too much memory at this length" : "needs a Hopper GPU");
+  }
+  return text;
+}
+
+std::string explain_refusal(const Plan& plan, const Job& job, const Workload& workload, const Hardware& hardware,
+                            const Options& options) {
+  const Phase& phase = plan.main.fits ? *plan.reference : plan.main;
+  Words needs;
+  if (phase.gpu_bytes > hardware.gpu_bytes) {
+    needs.push_back(fmt::format("{} on each {} and has {} ({})", in_units(phase.gpu_bytes),
+                                hardware.is_gpu ? "GPU" : "rank", in_units(hardware.gpu_bytes),
+                                parts_in(phase.footprint, {Memory::device})));
+  }
+  if (phase.host_bytes > hardware.host_bytes) {
+    needs.push_back(fmt::format("{} of host memory a node and has {} (a rank: {})", in_units(phase.host_bytes),
+                                in_units(hardware.host_bytes), on_host(phase, hardware)));
+  }
+  const Adviser adviser(job, workload, hardware, options);
+  Words remedies;
+  for (const auto& remedy : {adviser.other_layout(), adviser.more_hardware()}) {
+    if (remedy) remedies.push_back(*remedy);
+  }
+  if (const auto remedy = remedies.size() < 2 ? adviser.smaller_weights() : std::nullopt) remedies.push_back(*remedy);
+  const std::string advice =
+      remedies.empty()
+          ? fmt::format("No layout fits: give it more memory, or lower max_length (the longest sequence has {} tokens)",
+                        workload.longest + 1)
+          : fmt::format("It fits {}", fmt::join(remedies, ", or "));
+  return fmt::format("{} needs {}.\n       {}.", plan.main.fits ? "scoring the reference" : "this run",
+                     fmt::join(needs, ", and "), advice);
+}
+
+}  // namespace dpo

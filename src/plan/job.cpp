@@ -1,0 +1,19 @@
+#include "src/plan/job.hpp"
+
+namespace dpo {
+
+Workload::Workload(const Architecture& model, std::span<const Pair> training, std::span<const Pair> evaluation,
+                   std::int64_t lot) {
+  for (const Pair& pair : training) {
+    total = total + extent_of(pair);
+    work += ForwardWork(model, pair);
+  }
+  for (const auto pairs : {training, evaluation}) {
+    for (const Pair& pair : pairs) {
+      largest = largest.at_least(extent_of(pair) * lot);
+      longest = std::max(longest, std::ranges::max(sequence_lengths(pair)));
+    }
+  }
+}
+
+}  // namespace dpo

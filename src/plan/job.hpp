@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "kernels/format.hpp"
+#include "src/data/steps.hpp"
+#include "src/model/adapter.hpp"
+
+namespace dpo {
+
+struct ModelSpec {
+  std::filesystem::path folder;
+  Architecture architecture;
+  Format format = Format::dense;
+  DType source_type = DType::float32;
+  std::optional<Adapter> adapter;
+  std::filesystem::path adapter_folder;  ///< empty for a new adapter
+};
+
+enum class ReferenceKind : std::uint8_t {
+  none,
+  shared_base,  ///< the policy's frozen base, with the reference's own adapter if it has one
+  own_copy,
+  synced  ///< a copy that follows the policy
+};
+
+/// What is computed, whatever the layout.
+struct Job {
+  ModelSpec policy;
+  ReferenceKind reference_kind = ReferenceKind::none;
+  ModelSpec reference;
+  bool trains = false;
+  DType compute_type = DType::float32;
+  float dropout = 0;
+
+  [[nodiscard]] bool trains_all() const { return trains && !policy.adapter; }
+  /// The job that scores an own copy of the reference before the policy is loaded.
+  [[nodiscard]] Job reference_alone() const { return {.policy = reference, .compute_type = compute_type}; }
+};
+
+/// What a plan must know of the data.
+struct Workload {
+  /// `lot` pairs are dealt together.
+  Workload(const Architecture& model, std::span<const Pair> training, std::span<const Pair> evaluation,
+           std::int64_t lot);
+
+  Extent total;      ///< of the training pairs
+  ForwardWork work;  ///< likewise
+  Extent largest;    ///< what any lot fits in
+  std::int64_t longest = 1;
+  std::int64_t pairs_per_step = 1;
+  double visits = 1;  ///< how often training sees a pair
+};
+
+/// The least that any rank has, so that all make one plan.
+struct Hardware {
+  bool is_gpu = false;
+  std::string name = "CPU";
+  int capability = 0;
+  int ranks = 1;
+  int ranks_in_node = 1;
+  bool has_equal_nodes = true;
+  int threads = 1;
+  std::int64_t gpu_bytes = 0;   ///< a rank. On the CPU, a cap on the memory that stands for a GPU's
+  std::int64_t host_bytes = 0;  ///< a node
+};
+
+}  // namespace dpo

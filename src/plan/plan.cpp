@@ -1,0 +1,206 @@
+#include "src/plan/plan.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "src/plan/time_model.hpp"
+
+namespace dpo {
+namespace {
+
+constexpr std::int64_t kMiB = std::int64_t{1} << 20;
+
+// What a rank takes outside its arenas, measured on an H100 with CUDA 13.
+constexpr std::int64_t kCudaBytes = 800 * kMiB;  // the context, kernels and cuBLASLt's workspace
+constexpr std::int64_t kNcclBytes = 400 * kMiB;
+constexpr std::int64_t kGpuProcessBytes = 900 * kMiB;
+constexpr std::int64_t kCpuProcessBytes = 150 * kMiB;
+
+/// 128-row tiles of this many tokens fill an H100's 132 multiprocessors a whole number of times.
+constexpr std::int64_t kGpuChunkStep = 2112;
+constexpr std::int64_t kCpuChunkStep = 128;
+constexpr std::int64_t kChunkSteps = 8;
+
+template <typename T>
+std::vector<T> unless_given(const std::optional<T>& given, std::vector<T> all) {
+  return given ? std::vector<T>{*given} : all;
+}
+
+class Search {
+ public:
+  Search(const Job& job, const Workload& workload, const Hardware& hardware, const Options& options)
+      : job_(job), units_(job), workload_(workload), hardware_(hardware), options_(options) {}
+
+  /// With `chunk`, only layouts that have it.
+  [[nodiscard]] Phase best(const std::optional<Extent>& chunk = {}) const {
+    std::vector<Layout> layouts;
+    for (const Layout& placed : placements()) {
+      for (const Extent& size : chunk ? std::vector{*chunk} : chunks()) {
+        for (const std::int64_t count : wave_lengths(size)) {
+          layouts.push_back(placed);
+          layouts.back().chunk = size;
+          layouts.back().chunks_per_wave = count;
+        }
+      }
+    }
+    std::optional<Phase> chosen;
+    for (const Layout& layout : layouts) {
+      // Simpler layouts come first, and another must be clearly faster. Timing is cheaper than sizing.
+      const auto could_win = [&](double seconds) {
+        return !chosen || !chosen->fits || seconds < 0.99 * chosen->step_seconds;
+      };
+      if (!could_win(step_seconds(job_, units_, keeping(layout, most_kept()), workload_, hardware_))) continue;
+      const Phase phase = keeping_what_fits(layout);
+      if (phase.fits ? could_win(phase.step_seconds) : !chosen || excess(phase) < excess(*chosen)) chosen = phase;
+    }
+    return *chosen;
+  }
+
+ private:
+  [[nodiscard]] std::vector<Layout> placements() const {
+    const bool trains = job_.trains;
+    // On the CPU, offloading frees nothing unless the memory that stands for a GPU's is capped.
+    const auto offloads = hardware_.is_gpu || options_.gpu_memory_gib ? std::vector{false, true} : std::vector{false};
+    const auto stages = hardware_.ranks == 1 ? std::vector<std::int64_t>{0} : std::vector<std::int64_t>{1, 2, 3};
+    const bool has_nodes = hardware_.has_equal_nodes && hardware_.ranks > hardware_.ranks_in_node;
+    std::vector<Layout> layouts;
+    for (const bool param : unless_given(options_.offload_param, offloads)) {
+      for (const bool optimizer : trains ? unless_given(options_.offload_optimizer, offloads) : std::vector{false}) {
+        for (const bool stashes :
+             trains ? unless_given(options_.activation_offloading, offloads) : std::vector{false}) {
+          for (const std::int64_t stage : unless_given(options_.zero_stage, stages)) {
+            for (const bool precomputes : reference_choices()) {
+              const auto stage_number = static_cast<int>(stage);
+              if (stage == 3 && has_nodes)
+                layouts.push_back({stage_number, optimizer, param, stashes, true, precomputes});
+              layouts.push_back({stage_number, optimizer, param, stashes, false, precomputes});
+            }
+          }
+        }
+      }
+    }
+    return layouts;
+  }
+
+  [[nodiscard]] std::vector<bool> reference_choices() const {
+    switch (job_.reference_kind) {
+      case ReferenceKind::shared_base: return unless_given(options_.precompute_ref_log_probs, {false, true});
+      case ReferenceKind::own_copy: return unless_given(options_.precompute_ref_log_probs, {true, false});
+      default: return {false};
+    }
+  }
+
+  /// Tokens that a rank's share of a step seldom exceeds.
+  [[nodiscard]] std::int64_t share() const {
+    const std::int64_t pairs = ceil_div(workload_.pairs_per_step, hardware_.ranks);
+    const std::int64_t mean = pairs * workload_.total.tokens / workload_.total.pairs;
+    return std::min(mean + mean / 4 + workload_.largest.tokens, pairs * workload_.largest.tokens);
+  }
+
+  /// Largest first. Each kind of row gets a little more than its share in the data.
+  [[nodiscard]] std::vector<Extent> chunks() const {
+    const std::int64_t step = hardware_.is_gpu ? kGpuChunkStep : kCpuChunkStep;
+    const std::int64_t most = std::min({kChunkSteps * step, share(), options_.wave_tokens.value_or(share())});
+    const Extent& total = workload_.total;
+    std::vector<Extent> sizes;
+    for (std::int64_t tokens = most;; tokens = (tokens - 1) / step * step) {
+      const auto scaled = [&](std::int64_t rows) { return tokens * rows / std::max<std::int64_t>(1, total.tokens); };
+      const Extent size{tokens, std::min(2 * tokens, scaled(total.attention_rows) * 9 / 8),
+                        std::min(tokens, scaled(total.scored) * 9 / 8),
+                        std::min(workload_.pairs_per_step, 4 * scaled(total.pairs) + 1)};
+      sizes.push_back(size.at_least(workload_.largest));
+      if (tokens <= workload_.largest.tokens) return sizes;
+    }
+  }
+
+  [[nodiscard]] std::vector<std::int64_t> wave_lengths(const Extent& chunk) const {
+    const std::int64_t tokens = std::max<std::int64_t>(1, chunk.tokens);
+    const std::int64_t whole_share = std::max<std::int64_t>(1, ceil_div(share(), tokens));
+    if (options_.wave_tokens) return {std::clamp<std::int64_t>(*options_.wave_tokens / tokens, 1, whole_share)};
+    std::vector<std::int64_t> lengths;
+    for (std::int64_t count = 1; count < whole_share; count *= 2) lengths.push_back(count);
+    lengths.push_back(whole_share);
+    return lengths;
+  }
+
+  [[nodiscard]] std::int64_t most_kept() const {
+    return job_.trains && options_.gradient_checkpointing != true ? job_.policy.architecture.layers : 0;
+  }
+
+  static Layout keeping(Layout layout, std::int64_t layers) {
+    layout.kept_layers = layers;
+    return layout;
+  }
+
+  [[nodiscard]] Phase keeping_what_fits(const Layout& layout) const {
+    std::int64_t fitting = options_.gradient_checkpointing == false ? most_kept() : 0;
+    Phase phase = sized(keeping(layout, fitting));
+    for (std::int64_t most = most_kept(); phase.fits && fitting < most;) {
+      const Phase trial = sized(keeping(layout, (fitting + most + 1) / 2));
+      if (trial.fits) {
+        phase = trial;
+        fitting = trial.layout.kept_layers;
+      } else {
+        most = trial.layout.kept_layers - 1;
+      }
+    }
+    return phase;
+  }
+
+  [[nodiscard]] Phase sized(const Layout& layout) const {
+    Arena arena;
+    const Buffers buffers(arena, job_, units_, layout, workload_, hardware_);
+    const Footprint& bytes = arena.footprint();
+    const bool is_gpu = hardware_.is_gpu;
+    const std::int64_t on_host = bytes.of(Memory::pinned) + bytes.of(Memory::host) +
+                                 (is_gpu ? kGpuProcessBytes : kCpuProcessBytes + bytes.of(Memory::device));
+    Phase phase{layout, bytes,
+                bytes.of(Memory::device) + (!is_gpu ? 0 : kCudaBytes + (hardware_.ranks > 1 ? kNcclBytes : 0)),
+                on_host * hardware_.ranks_in_node, step_seconds(job_, units_, layout, workload_, hardware_)};
+    phase.fits = excess(phase) <= 1;
+    return phase;
+  }
+
+  [[nodiscard]] double excess(const Phase& phase) const {
+    return std::max(static_cast<double>(phase.gpu_bytes) / static_cast<double>(hardware_.gpu_bytes),
+                    static_cast<double>(phase.host_bytes) / static_cast<double>(hardware_.host_bytes));
+  }
+
+  const Job& job_;
+  JobUnits units_;
+  const Workload& workload_;
+  const Hardware& hardware_;
+  const Options& options_;
+};
+
+}  // namespace
+
+Plan make_plan(const Job& job, const Workload& workload, const Hardware& hardware, const Options& options) {
+  Plan plan{Search(job, workload, hardware, options).best()};
+  if (job.reference_kind == ReferenceKind::own_copy && plan.main.layout.precomputes_reference) {
+    const Job alone = job.reference_alone();
+    const Search search(alone, workload, hardware, options);
+    // In the policy's chunks it rounds as the policy will, so the first loss is exactly ln 2.
+    plan.reference = search.best(plan.main.layout.chunk);
+    if (!plan.reference->fits) plan.reference = search.best();
+  }
+  return plan;
+}
+
+Options resolved(Options options, const Job& job, const Plan& plan, const Hardware& hardware) {
+  const Layout& layout = plan.main.layout;
+  const Layout& scoring = plan.reference ? plan.reference->layout : layout;
+  options.device = hardware.is_gpu ? "cuda" : "cpu";
+  // An option stays `auto` where one value would not describe the plan.
+  if (scoring.zero_stage <= layout.zero_stage) options.zero_stage = layout.zero_stage;
+  if (layout.offload_param || !scoring.offload_param) options.offload_param = layout.offload_param;
+  if (layout.kept_layers % job.policy.architecture.layers == 0)
+    options.gradient_checkpointing = layout.kept_layers == 0;
+  options.offload_optimizer = layout.offload_optimizer;
+  options.activation_offloading = layout.offloads_activations;
+  options.precompute_ref_log_probs = layout.precomputes_reference;
+  return options;
+}
+
+}  // namespace dpo

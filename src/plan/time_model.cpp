@@ -1,0 +1,159 @@
+#include "src/plan/time_model.hpp"
+
+#include <fmt/core.h>
+
+#include <cmath>
+
+namespace dpo {
+namespace {
+
+/// Operations or bytes a second.
+struct Speeds {
+  double products, memory, host_link, node_link, network, host_updates;
+};
+
+Speeds speeds_of(const Hardware& hardware) {
+  const double host_updates = std::min(0.55e9 * hardware.threads, 3.7e9);
+  if (!hardware.is_gpu) return {60e9 * hardware.threads, 4e9, 10e9, 3e9, 1e9, host_updates};
+  if (hardware.capability >= 90) return {700e12, 2.8e12, 39e9, 300e9, 50e9, host_updates};
+  if (hardware.capability == 80) return {260e12, 1.5e12, 24e9, 200e9, 25e9, host_updates};
+  return {110e12, 0.6e12, 24e9, 20e9, 12e9, host_updates};
+}
+
+double bytes_of(const ModelLayout& layout, std::int64_t UnitLayout::*member = &UnitLayout::bytes) {
+  std::int64_t sum = 0;
+  for (const UnitLayout& unit : layout.units) sum += unit.*member;
+  return static_cast<double>(sum);
+}
+
+/// One rank's mean step.
+class Step {
+ public:
+  Step(const Job& job, const JobUnits& units, const Layout& layout, const Workload& workload, const Hardware& hardware)
+      : job_(job),
+        units_(units),
+        layout_(layout),
+        workload_(workload),
+        hardware_(hardware),
+        speed_(speeds_of(hardware)) {
+    const double pairs = static_cast<double>(workload.pairs_per_step) / hardware.ranks;
+    share_ = pairs / static_cast<double>(workload.total.pairs);
+    tokens_ = share_ * static_cast<double>(workload.total.tokens);
+    const double chunks = std::ceil(1.03 * tokens_ / static_cast<double>(layout.chunk.tokens));
+    waves_ = std::ceil(chunks / static_cast<double>(layout.chunks_per_wave));
+    // Small products leave the machine partly idle.
+    const double width = static_cast<double>(job.policy.architecture.width);
+    busy_ = 1 / (1 + (hardware.is_gpu ? 1.2e6 / width : 40) / (tokens_ / chunks));
+  }
+
+  [[nodiscard]] double seconds() const {
+    const bool has_reference = job_.reference_kind != ReferenceKind::none;
+    const double references = !has_reference ? 0 : layout_.precomputes_reference ? 1 / workload_.visits : 1;
+    const ModelLayout& reference_units = units_.reference ? *units_.reference : units_.base;
+    const double reference =
+        references * overlap(pass(1, 1, 1) + expanding(reference_units), fetching(reference_units, false));
+    const double fetch =
+        fetching(units_.base, job_.trains_all()) + (units_.adapter ? fetching(*units_.adapter, true) : 0);
+    const double stash = layout_.offloads_activations ? hidden_bytes() / speed_.host_link : 0;
+    const double forward = overlap(pass(1, 1, 1) + expanding(units_.base), fetch + stash);
+    if (!job_.trains) return reference + forward;
+
+    const double products = job_.trains_all() ? 2 : 1;
+    const double again =
+        1 - static_cast<double>(layout_.kept_layers) / static_cast<double>(job_.policy.architecture.layers);
+    const double head_again = layout_.kept_layers > 0 ? 0 : 1;
+    const double backward =
+        overlap(pass(products + 0.75 * again, 2.5 + again, products + head_again) + expanding(units_.base),
+                fetch + stash + reducing());
+    const double first_passes = (forward + (layout_.precomputes_reference ? 0 : reference)) / waves_;
+    return reference + forward + backward + updating(first_passes);
+  }
+
+ private:
+  /// So many times the forward work of the layers, of attention and of the head.
+  [[nodiscard]] double pass(double layers, double attention, double head) const {
+    const ForwardWork& work = workload_.work;
+    const double repeats =
+        static_cast<double>(workload_.total.attention_rows) / static_cast<double>(workload_.total.tokens);
+    const double products =
+        share_ * (layers * work.layers + 2 * repeats * attention * work.attention + head * work.head);
+    const Architecture& model = job_.policy.architecture;
+    // The passes over activations between the products, which LoRA's thin products nearly double.
+    const double touched =
+        (10 + 3.0 * model.mlp_width / model.width) * (job_.policy.adapter ? 1.8 : 1) * hidden_bytes();
+    const double slowdown = hardware_.is_gpu && job_.compute_type == DType::float32 ? 15 : 1;
+    return products * slowdown / (speed_.products * busy_) + layers * touched / speed_.memory;
+  }
+
+  [[nodiscard]] double hidden_bytes() const {
+    const Architecture& model = job_.policy.architecture;
+    return tokens_ * static_cast<double>(model.layers * model.width * size_of(job_.compute_type));
+  }
+
+  [[nodiscard]] double overlap(double compute, double traffic) const {
+    return std::max(compute, traffic) + (hardware_.is_gpu ? 0.15 : 1) * std::min(compute, traffic);
+  }
+
+  [[nodiscard]] double among(int ranks, double bytes) const {
+    return bytes * (ranks - 1) / ranks / (ranks > hardware_.ranks_in_node ? speed_.network : speed_.node_link);
+  }
+
+  [[nodiscard]] double expanding(const ModelLayout& layout) const {
+    return waves_ * 1.3 * bytes_of(layout, &UnitLayout::expanded_bytes) / speed_.memory;
+  }
+
+  [[nodiscard]] double fetching(const ModelLayout& layout, bool is_trained) const {
+    const bool is_split = layout_.zero_stage == 3 || (is_trained && layout_.offload_param && layout_.zero_stage > 0);
+    const int ranks = !is_split                                   ? 1
+                      : layout_.shards_within_node && !is_trained ? hardware_.ranks_in_node
+                                                                  : hardware_.ranks;
+    const double bytes = bytes_of(layout);
+    return waves_ * (among(ranks, bytes) + (layout_.offload_param ? bytes / ranks / speed_.host_link : 0));
+  }
+
+  [[nodiscard]] double owned_bytes() const {
+    return bytes_of(*units_.trained_floats) / (layout_.zero_stage == 0 ? 1 : hardware_.ranks);
+  }
+
+  [[nodiscard]] double reducing() const {
+    const bool is_on_host = layout_.offload_optimizer && layout_.offload_param;
+    const double once = among(hardware_.ranks, bytes_of(*units_.trained_floats)) * (layout_.zero_stage == 0 ? 2 : 1);
+    return (layout_.zero_stage >= 2 || is_on_host ? waves_ : 1) *
+           (once + (is_on_host ? 2 * owned_bytes() / speed_.host_link : 0));
+  }
+
+  /// A host update hides behind the next step's first passes.
+  [[nodiscard]] double updating(double hidden) const {
+    if (!layout_.offload_optimizer) return 9 * owned_bytes() / speed_.memory;
+    const double on_host = owned_bytes() / size_of(DType::float32) / speed_.host_updates;
+    return overlap(hidden, on_host) - hidden + 9 * owned_bytes() / speed_.memory;
+  }
+
+  const Job& job_;
+  const JobUnits& units_;
+  const Layout& layout_;
+  const Workload& workload_;
+  const Hardware& hardware_;
+  Speeds speed_;
+  double share_, tokens_, waves_, busy_;
+};
+
+}  // namespace
+
+double needed_operations(const Job& job, const ForwardWork& work) {
+  return (job.trains_all() ? 4 : 3) * (work.layers + work.head) + 4 * work.attention;
+}
+
+double step_seconds(const Job& job, const JobUnits& units, const Layout& layout, const Workload& workload,
+                    const Hardware& hardware) {
+  return Step(job, units, layout, workload, hardware).seconds();
+}
+
+std::string assumed_speeds(const Hardware& hardware) {
+  const Speeds speed = speeds_of(hardware);
+  return fmt::format(
+      "{} at {:.3g} TFLOP/s a rank, {:.0f} GB/s to the host, {:.0f} GB/s within a node, {:.0f} GB/s between nodes",
+      hardware.name, speed.products / 1e12, speed.host_link / 1e9, speed.node_link / 1e9, speed.network / 1e9);
+}
+
+}  // namespace dpo

@@ -1,0 +1,33 @@
+#include "src/train/assignment.hpp"
+
+#include "kernels/errors.hpp"
+#include "src/config/schedule.hpp"
+#include "src/plan/explanation.hpp"
+
+namespace dpo {
+
+Assignment Assignment::make(Options options, Job job, Sources sources, std::span<const Pair> training,
+                            std::span<const Pair> evaluation, const Hardware& hardware) {
+  if (!options.global_batch_size) {
+    options.global_batch_size =
+        hardware.ranks * options.per_device_train_batch_size * options.gradient_accumulation_steps;
+  }
+  const auto sized = training.empty() ? evaluation : training;
+  Workload workload(job.policy.architecture, sized, evaluation, lot_size(options));
+  workload.pairs_per_step =
+      std::min(*options.global_batch_size, std::max(std::ssize(training), std::ssize(evaluation)));
+  if (job.trains) {
+    const Schedule schedule(options, std::ssize(training));
+    workload.visits =
+        std::max(1.0, static_cast<double>(schedule.total_steps()) / static_cast<double>(schedule.steps_per_epoch()));
+  }
+  check_lengths(job, workload);
+  const Plan plan = make_plan(job, workload, hardware, options);
+  return {std::move(options), std::move(job), std::move(sources), training, evaluation, hardware, workload, plan};
+}
+
+void Assignment::require_fit() const {
+  if (!plan.fits()) throw InputError(explain_refusal(plan, job, workload, hardware, options));
+}
+
+}  // namespace dpo

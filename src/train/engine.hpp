@@ -1,0 +1,58 @@
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "src/model/decoder.hpp"
+#include "src/plan/plan.hpp"
+#include "src/train/models.hpp"
+#include "src/train/wave_feed.hpp"
+
+namespace dpo {
+
+/// Some pairs of a data set, each at most once.
+struct Batch {
+  std::span<const Pair> pairs;
+  std::span<const std::int64_t> indices;
+  const ReferenceScores* reference = nullptr;  ///< null if the reference is live
+};
+
+/// A job, allocated and loaded on all ranks. Every call is collective, and gives all ranks all results, in the
+/// batch's order.
+class Engine {
+ public:
+  Engine(const Cluster& cluster, Job job, const Sources& sources, const Phase& phase, const Workload& workload,
+         const Hardware& hardware, const Options& options);
+
+  /// Fills in `reference_logp` alone.
+  std::vector<PairResult> score_reference(const Batch& batch) { return run(batch, Task::score_reference); }
+  std::vector<PairResult> evaluate(const Batch& batch) { return run(batch, Task::evaluate); }
+  /// Also adds up the gradients of the batch's mean loss.
+  std::vector<PairResult> differentiate(const Batch& batch, std::uint64_t dropout_seed) {
+    return run(batch, Task::differentiate, dropout_seed);
+  }
+
+  [[nodiscard]] GradientStore& gradients() { return models_.gradients(); }
+  [[nodiscard]] Optimizer& optimizer() { return models_.optimizer(); }
+
+ private:
+  enum class Task : std::uint8_t { score_reference, evaluate, differentiate };
+
+  std::vector<PairResult> run(const Batch& batch, Task task, std::uint64_t dropout_seed = 0);
+  void run_wave(const Wave& wave, const Batch& batch, Task task, const Dropout& dropout);
+  std::vector<PairResult> share_results(const Batch& batch);
+
+  Cluster cluster_;
+  Job job_;
+  Objective objective_;
+  Dealing dealing_;
+  JobUnits units_;
+  Arena arena_;
+  Buffers buffers_;
+  Models models_;
+  Decoder decoder_;
+  std::optional<Decoder> reference_decoder_;
+  WaveFeed feed_;
+};
+
+}  // namespace dpo

@@ -1,0 +1,60 @@
+#include "src/train/export.hpp"
+
+#include <limits>
+
+#include "io/safetensors.hpp"
+
+namespace dpo {
+namespace {
+
+constexpr std::int64_t kBatchValues = std::int64_t{1} << 21;
+constexpr std::int64_t kShardBytes = 5'000'000'000;
+
+std::vector<TensorHeader> headers_of(const ModelLayout& layout, DType type) {
+  std::vector<TensorHeader> headers;
+  for (const UnitLayout& unit : layout.units) {
+    for (const StoredParameter& stored : unit.parameters) {
+      for (const Piece& piece : stored.parameter.pieces)
+        headers.push_back({piece.name, type, stored.parameter.shape_of(piece)});
+    }
+  }
+  return headers;
+}
+
+}  // namespace
+
+void export_masters(const Cluster& cluster, const OptimizerBuffers& optimizer, const std::filesystem::path& folder,
+                    bool is_adapter, DType type) {
+  const World& world = cluster.world;
+  std::optional<TensorWriter> writer;
+  world.on_leader([&] {
+    // PEFT reads no shards.
+    writer.emplace(folder, is_adapter ? "adapter_model" : "model", headers_of(optimizer.layout, type),
+                   is_adapter ? std::numeric_limits<std::int64_t>::max() : kShardBytes);
+  });
+  std::vector<float> exact(kBatchValues), rounded(kBatchValues);
+  for (std::size_t unit = 0; unit < optimizer.shards.size(); ++unit) {
+    const Tensor& mine = optimizer.shards[unit].masters;
+    for (const StoredParameter& stored : optimizer.layout.units[unit].parameters) {
+      std::int64_t at = stored.matrix_offset / size_of(DType::float32);
+      for (const std::int64_t end = at + stored.matrix.elements(); at < end;) {
+        const auto owner = static_cast<int>(at / mine.rows);
+        const std::int64_t count = std::min({end - at, mine.rows - at % mine.rows, kBatchValues});
+        const Tensor values = Tensor::dense(exact.data(), DType::float32, 1, count);
+        if (world.rank() == owner) {
+          cluster.backend.copy(values, mine.row_range(at % mine.rows, count), Stream::compute);
+          cluster.backend.synchronize(Stream::compute);
+        }
+        world.pass_to_leader({values.data, static_cast<std::size_t>(values.bytes())}, owner);
+        at += count;
+        if (!writer) continue;
+        const Tensor stored_values = Tensor::dense(rounded.data(), type, 1, count);
+        cluster.host.convert(stored_values, values);
+        writer->append({stored_values.data, static_cast<std::size_t>(stored_values.bytes())});
+      }
+    }
+  }
+  world.on_leader([&] { writer->finish(); });
+}
+
+}  // namespace dpo

@@ -1,0 +1,124 @@
+#include "src/train/journal.hpp"
+
+#include <fmt/core.h>
+#include <fmt/ranges.h>
+
+#include <cmath>
+
+namespace dpo {
+namespace {
+
+constexpr int kMostSkipped = 3;
+
+/// The data's lines whose loss is not finite, or else all of the step's.
+std::string suspects(std::span<const Pair> pairs, const StepRecord& record) {
+  std::vector<std::int64_t> lines, all;
+  for (std::size_t i = 0; i < record.indices.size(); ++i) {
+    all.push_back(pairs[record.indices[i]].line);
+    if (!std::isfinite(record.results[i].loss)) lines.push_back(all.back());
+  }
+  if (lines.empty()) lines = all;
+  std::ranges::sort(lines);
+  constexpr std::size_t kShown = 16;
+  return fmt::format("{}{}", fmt::join(std::span(lines).first(std::min(kShown, lines.size())), ", "),
+                     lines.size() > kShown ? ", ..." : "");
+}
+
+}  // namespace
+
+Journal::Journal(const World& world, const Assignment& assignment, const Schedule& schedule)
+    : assignment_(assignment), schedule_(schedule) {
+  if (!world.leads()) return;
+  log_.emplace(std::filesystem::path(assignment.options.output_dir) / "metrics.h5");
+  progress_.emplace(schedule.total_steps());
+}
+
+void Journal::say(std::string_view line) {
+  if (progress_) progress_->line(line);
+}
+
+void Journal::add_step(std::int64_t step, const StepRecord& record, double seconds) {
+  double tokens = 0;
+  for (const std::int64_t index : record.indices) {
+    const Pair& pair = assignment_.training[index];
+    tokens += static_cast<double>(pair.tokens());
+    tokens_seen_ += static_cast<double>(pair.tokens() + std::ssize(pair.prefix));  // TRL counts the prompt twice
+  }
+  const double epoch = static_cast<double>(step + 1) / static_cast<double>(schedule_.steps_per_epoch());
+  last_step_ = summarize(record.results, assignment_.options.beta);
+  last_step_.insert(last_step_.end(), {{"grad_norm", record.grad_norm},
+                                       {"learning_rate", record.learning_rate},
+                                       {"epoch", epoch},
+                                       {"num_tokens", tokens_seen_},
+                                       {"tokens_per_s", tokens / seconds},
+                                       {"seconds", seconds},
+                                       {"skipped", record.is_skipped ? 1 : 0}});
+  const double loss = value_of(last_step_, "loss");
+  if (log_) {
+    log_->append("train", step + 1, last_step_);
+    progress_->step({step + 1, epoch, loss, value_of(last_step_, "rewards/accuracies"),
+                     value_of(last_step_, "rewards/margins"), record.grad_norm, record.learning_rate, tokens / seconds},
+                    schedule_.logs_after(step + 1));
+  }
+  if (step == 0) check_first_step(record, loss);
+  note_skipped(step, record);
+}
+
+void Journal::check_first_step(const StepRecord& record, double loss) {
+  const Job& job = assignment_.job;
+  const bool is_dropping = job.dropout > 0 && !job.policy.adapter_folder.empty();
+  if (!assignment_.options.ref_model_name_or_path.empty() || is_dropping) return;
+  double gaps = 0, sizes = 0;
+  for (const PairResult& pair : record.results) {
+    gaps += std::abs(pair.chosen.log_ratio()) + std::abs(pair.rejected.log_ratio());
+    sizes += std::abs(pair.chosen.logp) + std::abs(pair.rejected.logp) + 1;
+  }
+  const double gap = gaps / static_cast<double>(2 * record.results.size());
+  if (job.policy.format != job.reference.format) {
+    return say(fmt::format(
+        "note: the first loss is {:.4f}, where equal models give ln 2 = 0.6931 under the sigmoid loss: the "
+        "reference is quantized differently from the policy, which moves an answer's logp by {:.3g} on average",
+        loss, gap));
+  }
+  // Scores that were made in another layout differ by rounding.
+  if (gaps > sizes * (job.compute_type == DType::float32 ? 1e-4 : 2e-2)) {
+    throw std::runtime_error(
+        fmt::format("the policy starts as the reference, yet their log-probabilities differ by {:.3g} an "
+                    "answer, so the first loss is {:.4f}. Please report this, with run.yaml.",
+                    gap, loss));
+  }
+}
+
+void Journal::note_skipped(std::int64_t step, const StepRecord& record) {
+  skipped_in_a_row_ = record.is_skipped ? skipped_in_a_row_ + 1 : 0;
+  if (!record.is_skipped) return;
+  const std::string cause = fmt::format("step {} has a gradient of {} (lines {} of the data)", step + 1,
+                                        record.grad_norm, suspects(assignment_.training, record));
+  if (skipped_in_a_row_ < std::min<std::int64_t>(kMostSkipped, schedule_.total_steps())) {
+    return say(fmt::format("warning: {}, and is skipped", cause));
+  }
+  if (log_) log_->flush();
+  throw std::runtime_error(
+      fmt::format("{}, and that makes {} such steps in a row. Nothing was saved. Lower learning_rate "
+                  "or beta, and check the weights and those lines.",
+                  cause, skipped_in_a_row_));
+}
+
+void Journal::add_evaluation(std::int64_t steps_done, std::span<const PairResult> results, double seconds) {
+  last_evaluation_ = summarize(results, assignment_.options.beta);
+  last_evaluation_.emplace_back("runtime", seconds);
+  if (log_) log_->append("eval", steps_done, last_evaluation_);
+  say(fmt::format("eval after step {}: loss {:.4f}, accuracy {:.3f}, margin {:.4f} ({} pairs)", steps_done,
+                  value_of(last_evaluation_, "loss"), value_of(last_evaluation_, "rewards/accuracies"),
+                  value_of(last_evaluation_, "rewards/margins"), results.size()));
+}
+
+Metrics Journal::finish() {
+  if (log_) log_->flush();
+  progress_.reset();
+  Metrics all = last_step_;
+  for (const auto& metric : last_evaluation_) all.emplace_back("eval_" + metric.first, metric.second);
+  return all;
+}
+
+}  // namespace dpo

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <optional>
+
+#include "src/run/metrics_log.hpp"
+#include "src/run/progress.hpp"
+#include "src/train/trainer.hpp"
+
+namespace dpo {
+
+/// What a run tells of its steps: `metrics.h5`, the progress lines, and the faults that only the numbers show.
+/// All ranks keep one, and rank 0's writes.
+class Journal {
+ public:
+  Journal(const World& world, const Assignment& assignment, const Schedule& schedule);
+
+  /// Throws if the first step contradicts the reference, or if too many steps in a row were skipped.
+  void add_step(std::int64_t step, const StepRecord& record, double seconds);
+  void add_evaluation(std::int64_t steps_done, std::span<const PairResult> results, double seconds);
+  /// The last step's and the last evaluation's metrics, the latter as `eval_...`.
+  Metrics finish();
+
+ private:
+  void say(std::string_view line);
+  void check_first_step(const StepRecord& record, double loss);
+  void note_skipped(std::int64_t step, const StepRecord& record);
+
+  const Assignment& assignment_;
+  const Schedule& schedule_;
+  std::optional<MetricsLog> log_;
+  std::optional<Progress> progress_;
+  Metrics last_step_, last_evaluation_;
+  double tokens_seen_ = 0;
+  int skipped_in_a_row_ = 0;
+};
+
+}  // namespace dpo

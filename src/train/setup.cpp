@@ -1,0 +1,239 @@
+#include "src/train/setup.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+
+#include "io/hub/hub.hpp"
+#include "io/tokenizer/tokenizer.hpp"
+#include "kernels/errors.hpp"
+#include "src/model/parameters.hpp"
+
+namespace dpo {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// In the order of their enumerations.
+constexpr std::array<std::string_view, kLosses> kLossNames = {
+    "sigmoid", "hinge",        "ipo",      "exo_pair", "nca_pair", "robust", "bco_pair",    "sppo_hard",
+    "aot",     "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft",    "sigmoid_norm"};
+constexpr std::array<std::string_view, 4> kDivergenceNames = {"reverse_kl", "forward_kl", "js_divergence",
+                                                              "alpha_divergence"};
+
+std::ptrdiff_t index_in(std::span<const std::string_view> names, std::string_view name) {
+  return std::ranges::find(names, name) - names.begin();
+}
+
+Format four_bit(bool is_fp4, bool is_nested) {
+  if (is_fp4) return is_nested ? Format::fp4_nested : Format::fp4;
+  return is_nested ? Format::nf4_nested : Format::nf4;
+}
+
+Format stored_format(const Architecture& model) {
+  switch (model.stored_quantization) {
+    case StoredQuantization::none: return Format::dense;
+    case StoredQuantization::int8: return Format::int8;
+    default: return four_bit(model.stored_quantization == StoredQuantization::fp4, model.stored_nested);
+  }
+}
+
+Format asked_format(const Options& options) {
+  if (options.load_in_4bit) return four_bit(options.bnb_4bit_quant_type == "fp4", options.use_bnb_nested_quant);
+  return options.load_in_8bit ? Format::int8 : Format::dense;
+}
+
+void check_gpu_sizes(const ModelSpec& model) {
+  const Architecture& sizes = model.architecture;
+  if (sizes.width % 8 == 0 && sizes.mlp_width % 8 == 0 && sizes.head_width % 16 == 0 && sizes.head_width <= 256) return;
+  throw InputError(
+      fmt::format("{}: on a GPU, hidden_size and intermediate_size must be multiples of 8, and head_dim a "
+                  "multiple of 16 up to 256; they are {}, {} and {}. Set device: cpu.",
+                  (model.folder / "config.json").string(), sizes.width, sizes.mlp_width, sizes.head_width));
+}
+
+void check_vocabulary(const ModelSpec& policy, const ModelSpec& reference, const fs::path& tokenizer) {
+  const auto has_tokenizer = [](const fs::path& folder) { return fs::exists(folder / "tokenizer.json"); };
+  bool agree = policy.architecture.vocabulary == reference.architecture.vocabulary;
+  if (has_tokenizer(tokenizer) && has_tokenizer(reference.folder)) {
+    // Tables of one family are padded to different sizes.
+    const Tokenizer ours(tokenizer);
+    agree = ours.same_vocabulary(Tokenizer(reference.folder)) &&
+            (agree || ours.size() <= reference.architecture.vocabulary);
+  }
+  if (agree) return;
+  throw InputError(
+      fmt::format("ref_model_name_or_path: {} has another vocabulary than {}, so it cannot score the policy's "
+                  "tokens. Use a reference with the same tokenizer, or leave the option out.",
+                  reference.folder.string(), policy.folder.string()));
+}
+
+}  // namespace
+
+fs::path Setup::folder_of(const std::string& name, bool with_weights) const {
+  const std::string revision = name == options_.model_name_or_path ? options_.model_revision : "main";
+  std::string folder;
+  world_.on_leader([&] { folder = resolve_model({name, revision, options_.cache_dir, with_weights}); });
+  world_.broadcast(folder);
+  return folder;
+}
+
+fs::path Setup::tokenizer_folder() const {
+  return folder_of(
+      options_.tokenizer_name_or_path.empty() ? options_.model_name_or_path : options_.tokenizer_name_or_path, false);
+}
+
+ModelSpec Setup::read_model(const std::string& name) const {
+  ModelSpec model{folder_of(name, with_weights_)};
+  model.architecture = read_architecture(model.folder);
+  model.format = stored_format(model.architecture);
+  model.source_type = model.architecture.stored_type;
+  return model;
+}
+
+void Setup::add_adapter(ModelSpec& policy, bool trains) {
+  if (!options_.adapter_name_or_path.empty()) {
+    policy.adapter_folder = folder_of(options_.adapter_name_or_path, with_weights_);
+    policy.adapter = read_adapter(policy.adapter_folder, policy.architecture);
+  } else if (options_.use_peft && trains) {
+    policy.adapter = Adapter{options_.lora_r, options_.lora_alpha, options_.lora_dropout, options_.use_rslora,
+                             match_targets(policy.architecture, options_.lora_target_modules, notes)};
+  }
+}
+
+void Setup::add_reference(Job& job) const {
+  const bool is_other = !options_.ref_model_name_or_path.empty();
+  ModelSpec& reference = job.reference;
+  reference = is_other ? read_model(options_.ref_model_name_or_path) : job.policy;
+  if (reference.adapter_folder.empty()) reference.adapter.reset();  // a new adapter adds nothing yet
+  if (is_other) {
+    const fs::path tokenizer = tokenizer_folder();
+    world_.on_leader([&] { check_vocabulary(job.policy, reference, tokenizer); });
+  }
+
+  const std::string& asked = options_.ref_quantization;
+  const Format stored = stored_format(reference.architecture);
+  const Format wanted = asked == "same"   ? job.policy.format
+                        : asked == "int8" ? Format::int8
+                        : asked == "nf4"  ? Format::nf4
+                                          : Format::dense;
+  if (stored != Format::dense && asked != "same" && (stored == Format::int8) != (wanted == Format::int8)) {
+    throw InputError(
+        fmt::format("ref_quantization: {} is already quantized, and cannot become '{}'. Set "
+                    "ref_quantization: same, or use the original weights.",
+                    reference.folder.string(), asked));
+  }
+  reference.format = stored != Format::dense ? stored : wanted;
+
+  const bool shares_base = !is_other && reference.format == job.policy.format && !job.trains_all();
+  job.reference_kind = shares_base ? ReferenceKind::shared_base : ReferenceKind::own_copy;
+  if (!options_.sync_ref_model || !job.trains) return;
+  const auto tensors = [](const Architecture& model) {
+    return std::tuple(model.vocabulary, model.width, model.layers, linear_weights(model), model.tied_head,
+                      model.model_type);
+  };
+  if (reference.format != Format::dense || tensors(reference.architecture) != tensors(job.policy.architecture)) {
+    throw InputError(
+        fmt::format("sync_ref_model: {} is quantized or differs in shape, so it cannot follow the policy. "
+                    "Leave out sync_ref_model or ref_model_name_or_path.",
+                    reference.folder.string()));
+  }
+  job.reference_kind = ReferenceKind::synced;
+}
+
+Job Setup::job(const Hardware& hardware, bool trains) {
+  Job job{read_model(options_.model_name_or_path)};
+  job.trains = trains;
+  const bool asks_float32 = !options_.bf16 && options_.dtype == "float32";
+  job.compute_type = hardware.is_gpu && !asks_float32 ? DType::bfloat16 : DType::float32;
+  if (const Format asked = asked_format(options_); job.policy.format == Format::dense) {
+    job.policy.format = asked;
+  } else if (asked != Format::dense && asked != job.policy.format) {
+    notes.push_back(fmt::format("{} is already quantized, and is used as it is stored", options_.model_name_or_path));
+  }
+  add_adapter(job.policy, trains);
+  if (job.trains_all() && job.policy.format != Format::dense) {
+    throw InputError(
+        fmt::format("{}: the weights are quantized, and quantized weights cannot be trained. Set use_peft: "
+                    "true, or use the original weights.",
+                    (job.policy.folder / "config.json").string()));
+  }
+  if (job.policy.adapter && !options_.disable_dropout) job.dropout = static_cast<float>(job.policy.adapter->dropout);
+  add_reference(job);
+  if (hardware.is_gpu) {
+    check_gpu_sizes(job.policy);
+    check_gpu_sizes(job.reference);
+  }
+  return job;
+}
+
+Job Setup::job_after(const fs::path& folder, const Hardware& hardware) {
+  Job after = job(hardware, false);
+  if (uses_lora(options_)) {
+    after.policy.adapter_folder = folder;
+    after.policy.adapter = read_adapter(folder, after.policy.architecture);
+  } else {
+    after.policy = read_model(folder);
+    after.reference_kind = ReferenceKind::own_copy;
+  }
+  return after;
+}
+
+ModelSources Setup::open(ModelSpec& model) const {
+  const Architecture& architecture = model.architecture;
+  const auto seed = static_cast<std::uint64_t>(options_.seed);
+  const DType drawn_type = architecture.stored_type == DType::float32 ? DType::float32 : DType::bfloat16;
+  ModelSources sources{{.widest_type = drawn_type, .seed = seed, .normal_spread = architecture.initializer_range},
+                       {.seed = seed}};
+  // A run that started from random weights still leaves real ones.
+  if (!options_.random_weights || fs::exists(model.folder / "run.yaml")) {
+    sources.base = WeightSource::checked(TensorFiles::open_model(model.folder), list_parameters(architecture),
+                                         stored_format(architecture), model.folder);
+  }
+  if (!model.adapter_folder.empty()) {
+    sources.adapter =
+        WeightSource::checked(TensorFiles::open_adapter(model.adapter_folder),
+                              list_parameters(architecture, *model.adapter), Format::dense, model.adapter_folder);
+  }
+  model.source_type = sources.base.widest_type;
+  return sources;
+}
+
+Sources Setup::open(Job& job) const {
+  Sources sources;
+  world_.together([&] { sources = {open(job.policy), open(job.reference)}; });
+  return sources;
+}
+
+Objective objective_of(const Options& options) {
+  Objective objective{.beta = options.beta,
+                      .label_smoothing = options.label_smoothing,
+                      .divergence = static_cast<Divergence>(index_in(kDivergenceNames, options.f_divergence_type)),
+                      .divergence_alpha = options.f_alpha_divergence_coef,
+                      .discopop_tau = options.discopop_tau,
+                      .tail_weight = options.ld_alpha.value_or(1),
+                      .use_weighting = options.use_weighting};
+  for (std::size_t i = 0; i < options.loss_type.size(); ++i) {
+    objective.weights[index_in(kLossNames, options.loss_type[i])] +=
+        options.loss_weights.empty() ? 1 : options.loss_weights[i];
+  }
+  return objective;
+}
+
+std::int64_t lot_size(const Options& options) {
+  return has_loss(options, {"aot", "aot_unpaired"}) ? options.per_device_train_batch_size : 1;
+}
+
+void check_lengths(const Job& job, const Workload& workload) {
+  for (const ModelSpec* model : {&job.policy, &job.reference}) {
+    const std::int64_t limit = model->architecture.rope_valid_length;
+    if (limit == 0 || workload.longest < limit) continue;
+    throw InputError(
+        fmt::format("{}: its RoPE scaling changes beyond {} tokens, which would make a pair's score depend on "
+                    "its batch, and a sequence has {}. Set max_length: {}.",
+                    (model->folder / "config.json").string(), limit, workload.longest + 1, limit));
+  }
+}
+
+}  // namespace dpo

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "kernels/objective.hpp"
+#include "mpi/world.hpp"
+#include "src/config/options.hpp"
+#include "src/plan/job.hpp"
+#include "src/zero/weight_source.hpp"
+
+namespace dpo {
+
+struct ModelSources {
+  WeightSource base, adapter;
+};
+
+struct Sources {
+  ModelSources policy, reference;
+};
+
+/// Turns options into a job. Every call is collective, and throws InputError for what cannot work.
+class Setup {
+ public:
+  /// Without weights, a model's config.json is all that is read.
+  Setup(const World& world, const Options& options, bool with_weights)
+      : world_(world), options_(options), with_weights_(with_weights && !options.random_weights) {}
+
+  /// The policy as training starts it, and its reference.
+  Job job(const Hardware& hardware, bool trains);
+  /// The same, with the result of the finished run in `folder` as the policy.
+  Job job_after(const std::filesystem::path& folder, const Hardware& hardware);
+  /// Opens and checks the job's checkpoints, and notes their types in it.
+  Sources open(Job& job) const;
+  [[nodiscard]] std::filesystem::path tokenizer_folder() const;
+
+  std::vector<std::string> notes;
+
+ private:
+  [[nodiscard]] std::filesystem::path folder_of(const std::string& name, bool with_weights) const;
+  [[nodiscard]] ModelSpec read_model(const std::string& name) const;
+  void add_adapter(ModelSpec& policy, bool trains);
+  void add_reference(Job& job) const;
+  [[nodiscard]] ModelSources open(ModelSpec& model) const;
+
+  const World& world_;
+  const Options& options_;
+  bool with_weights_;
+};
+
+Objective objective_of(const Options& options);
+/// The pairs that the loss needs in one place: a micro-batch under `aot*`, else 1.
+std::int64_t lot_size(const Options& options);
+/// Throws InputError if a sequence is longer than the job's models can take.
+void check_lengths(const Job& job, const Workload& workload);
+
+}  // namespace dpo

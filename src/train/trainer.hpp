@@ -1,0 +1,49 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "src/config/schedule.hpp"
+#include "src/train/assignment.hpp"
+#include "src/train/engine.hpp"
+
+namespace dpo {
+
+struct StepRecord {
+  std::vector<std::int64_t> indices;
+  std::vector<PairResult> results;
+  std::vector<double> squares_by_unit;  ///< of the gradient
+  double grad_norm = 0;
+  double learning_rate = 0;
+  bool is_skipped = false;  ///< since the gradient was not finite
+};
+
+/// The steps and evaluations of an assignment. Every call is collective.
+class Trainer {
+ public:
+  /// Scores the reference, if the plan does that first, and loads the policy. `say` gets lines for the user.
+  Trainer(const Cluster& cluster, const Assignment& assignment, const std::function<void(std::string_view)>& say);
+
+  /// `step` counts from 0. The update may still be running when this returns.
+  StepRecord step(std::int64_t step);
+  /// Of the evaluation pairs, in their order.
+  std::vector<PairResult> evaluate();
+  /// Waits for the last update.
+  Optimizer& settle();
+
+ private:
+  void score_reference(Engine& engine, const std::function<void(std::string_view)>& say);
+  [[nodiscard]] const ReferenceScores* known(const ReferenceScores& scores) const;
+
+  Cluster cluster_;
+  const Assignment& assignment_;
+  const Options& options_;
+  Schedule schedule_;
+  StepOrder order_;
+  StepOrder evaluation_order_;
+  ReferenceScores training_reference_, evaluation_reference_;
+  std::optional<Engine> engine_;
+};
+
+}  // namespace dpo

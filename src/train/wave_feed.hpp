@@ -1,0 +1,39 @@
+#pragma once
+
+#include <array>
+#include <unordered_map>
+
+#include "src/data/waves.hpp"
+#include "src/plan/buffers.hpp"
+#include "src/train/results.hpp"
+
+namespace dpo {
+
+/// Carries waves to the device and their results back, a wave ahead, so that the device never waits for the host.
+class WaveFeed {
+ public:
+  WaveFeed(Device& device, const Buffers& buffers);
+
+  Wave send(const WavePlan& plan);
+  /// Call when all of the wave's work is queued.
+  void fetch_results(const Wave& wave);
+  /// Waits for what was sent since the last call. By index in the data set.
+  std::unordered_map<std::int64_t, PairResult> collect();
+
+ private:
+  struct Stage {
+    Tensor bytes;
+    Event returned;
+    std::vector<std::int64_t> indices;
+  };
+
+  void empty(Stage& stage);
+
+  Device& device_;
+  Tensor tables_;
+  std::array<Stage, 2> stages_;
+  int turn_ = 0;
+  std::unordered_map<std::int64_t, PairResult> results_;
+};
+
+}  // namespace dpo

@@ -1,0 +1,114 @@
+#include "src/zero/gradient_store.hpp"
+
+#include <algorithm>
+
+namespace dpo {
+namespace {
+
+std::int64_t whole_elements(const UnitLayout& floats, int ranks) { return owned_elements(floats, ranks) * ranks; }
+
+}  // namespace
+
+GradientBuffers::GradientBuffers(Arena& arena, const ModelLayout& floats, const GradientPlacement& where)
+    : layout(floats), placement(where) {
+  std::int64_t largest = 0;
+  for (const UnitLayout& unit : layout.units) {
+    sums.push_back(arena.take(
+        Part::gradients, placement.is_on_host ? Memory::pinned : Memory::device, DType::float32,
+        placement.is_whole ? whole_elements(unit, placement.ranks) : owned_elements(unit, placement.owners)));
+    largest = std::max(largest, whole_elements(unit, placement.ranks));
+  }
+  for (Tensor& slot : slots) {
+    slot = arena.take(Part::scratch, Memory::device, DType::float32, placement.is_whole ? 0 : largest);
+  }
+  squares = arena.take(Part::scratch, Memory::device, DType::uint8, std::ssize(sums), sizeof(double));
+}
+
+GradientStore::GradientStore(const Cluster& cluster, GradientBuffers buffers)
+    : cluster_(cluster),
+      buffers_(std::move(buffers)),
+      computed_(cluster.backend.make_event()),
+      emptied_{cluster.backend.make_event(), cluster.backend.make_event()} {}
+
+void GradientStore::begin_wave(bool is_first, bool is_last) {
+  if (is_first) is_started_.assign(buffers_.sums.size(), false);
+  is_last_wave_ = is_last;
+}
+
+Tensor GradientStore::whole(int unit) const {
+  if (buffers_.placement.is_whole) return buffers_.sums[unit];
+  return buffers_.slots[slot_].top(whole_elements(buffers_.layout.units[unit], buffers_.placement.ranks));
+}
+
+Tensor GradientStore::own_part(int unit, const Tensor& all) const {
+  const GradientPlacement& placement = buffers_.placement;
+  const std::int64_t count = owned_elements(buffers_.layout.units[unit], placement.owners);
+  return all.row_range(placement.owners > 1 ? cluster_.world.rank() * count : 0, count);
+}
+
+Tensor GradientStore::shard(int unit) const {
+  return buffers_.placement.is_whole ? own_part(unit, buffers_.sums[unit]) : buffers_.sums[unit];
+}
+
+UnitTensors GradientStore::open(int unit) {
+  if (!buffers_.sums[unit]) return {};
+  const bool is_whole = buffers_.placement.is_whole;
+  if (!is_whole) {
+    slot_ = 1 - slot_;
+    cluster_.backend.wait(Stream::compute, emptied_[slot_]);
+  }
+  // Not earlier: a host update reads the last step's sums until this unit's weights have been fetched.
+  if (!is_whole || !is_started_[unit]) cluster_.backend.zero(whole(unit), Stream::compute);
+  return buffers_.layout.units[unit].tensors_in(whole(unit).data);
+}
+
+void GradientStore::close(int unit, bool is_complete) {
+  if (!buffers_.sums[unit]) return;
+  Backend& backend = cluster_.backend;
+  if (buffers_.placement.is_whole) {
+    if (is_last_wave_ && is_complete) reduce(whole(unit));
+  } else {
+    reduce(whole(unit));
+    const Tensor reduced = own_part(unit, whole(unit));
+    if (is_started_[unit]) {
+      backend.blend(buffers_.sums[unit], 1, reduced, 1, Stream::outbound);
+    } else {
+      backend.copy(buffers_.sums[unit], reduced, Stream::outbound);
+    }
+    backend.record(emptied_[slot_], Stream::outbound);
+  }
+  is_started_[unit] = true;
+}
+
+void GradientStore::reduce(const Tensor& all) {
+  cluster_.backend.record(computed_, Stream::compute);
+  cluster_.backend.wait(Stream::outbound, computed_);
+  cluster_.collectives.reduce_scatter(all, Stream::outbound);
+  // Rather than an all-reduce, which need not give every rank the same bits.
+  if (buffers_.placement.owners == 1) cluster_.collectives.all_gather(Group::all, all, Stream::outbound);
+}
+
+std::vector<double> GradientStore::finish() {
+  Backend& backend = cluster_.backend;
+  std::vector<double> squares(buffers_.sums.size());
+  backend.record(computed_, Stream::outbound);
+  backend.wait(Stream::compute, computed_);
+  if (is_on_host()) backend.synchronize(Stream::compute);
+  for (int unit = 0; unit < std::ssize(squares); ++unit) {
+    if (is_on_host()) {
+      cluster_.host.sum_squares(&squares[unit], shard(unit));
+    } else {
+      backend.sum_squares(buffers_.squares.row<double>() + unit, shard(unit));
+    }
+  }
+  if (!is_on_host()) {
+    backend.copy(Tensor::dense(squares.data(), DType::uint8, buffers_.squares.bytes()), buffers_.squares,
+                 Stream::compute);
+    backend.synchronize(Stream::compute);
+  }
+  if (buffers_.placement.owners == 1 && !cluster_.world.leads()) std::ranges::fill(squares, 0.0);
+  cluster_.world.sum(squares);
+  return squares;
+}
+
+}  // namespace dpo

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "kernels/arena.hpp"
+#include "src/model/weights.hpp"
+#include "src/zero/cluster.hpp"
+#include "src/zero/unit_layout.hpp"
+
+namespace dpo {
+
+/// Whole gradients add up on the device and are reduced once a step. Any others are reduced once a wave, and only
+/// this rank's shard is kept.
+struct GradientPlacement {
+  int owners = 1;  ///< ranks that share out the update: all of them, or 1 under ZeRO-0
+  int ranks = 1;
+  bool is_whole = true;
+  bool is_on_host = false;
+};
+
+struct GradientBuffers {
+  /// `floats` is the float32 layout of what is trained.
+  GradientBuffers(Arena& arena, const ModelLayout& floats, const GradientPlacement& where);
+
+  const ModelLayout& layout;
+  GradientPlacement placement;
+  std::vector<Tensor> sums;     ///< by unit
+  std::array<Tensor, 2> slots;  ///< for the unit being computed and the one being reduced
+  Tensor squares;               ///< a double for each unit
+};
+
+/// The elements of a unit that one rank updates.
+inline std::int64_t owned_elements(const UnitLayout& floats, int owners) {
+  return floats.shard_bytes(owners) / size_of(DType::float32);
+}
+
+class GradientStore final : public Gradients {
+ public:
+  GradientStore(const Cluster& cluster, GradientBuffers buffers);
+
+  void begin_wave(bool is_first, bool is_last);
+  UnitTensors open(int unit) override;
+  void close(int unit, bool is_complete) override;
+
+  /// Waits for the step's last wave. Each unit's sum of squares, over all ranks. Collective.
+  std::vector<double> finish();
+  /// What this rank updates from.
+  [[nodiscard]] Tensor shard(int unit) const;
+  [[nodiscard]] bool is_on_host() const { return buffers_.placement.is_on_host; }
+
+ private:
+  [[nodiscard]] Tensor whole(int unit) const;
+  [[nodiscard]] Tensor own_part(int unit, const Tensor& all) const;
+  void reduce(const Tensor& all);
+
+  Cluster cluster_;
+  GradientBuffers buffers_;
+  std::vector<bool> is_started_;
+  bool is_last_wave_ = false;
+  int slot_ = 0;
+  Event computed_;
+  std::array<Event, 2> emptied_;
+};
+
+}  // namespace dpo

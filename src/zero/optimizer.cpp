@@ -1,0 +1,161 @@
+#include "src/zero/optimizer.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace dpo {
+namespace {
+
+constexpr std::int64_t kStageElements = std::int64_t{1} << 24;
+
+AdamStep adam_step(const AdamSettings& adam, const Update& update, std::int64_t step) {
+  const auto single = [](double value) { return static_cast<float>(value); };
+  return {.gradient_scale = single(update.gradient_scale),
+          .beta1 = single(adam.beta1),
+          .beta2 = single(adam.beta2),
+          .one_minus_beta1 = single(1 - adam.beta1),
+          .one_minus_beta2 = single(1 - adam.beta2),
+          .epsilon = single(adam.epsilon),
+          .step_size = single(update.learning_rate / (1 - std::pow(adam.beta1, step))),
+          .inverse_root_bias = single(1 / std::sqrt(1 - std::pow(adam.beta2, step))),
+          .decay_factor = single(1 - update.learning_rate * adam.weight_decay)};
+}
+
+}  // namespace
+
+OptimizerBuffers::OptimizerBuffers(Arena& arena, const ModelLayout& floats, DType working_type, Sharding owners,
+                                   bool on_host, bool has_average)
+    : layout(floats), sharding(owners), is_on_host(on_host) {
+  const Memory memory = on_host ? Memory::host : Memory::device;
+  std::int64_t largest = 0;
+  for (const UnitLayout& unit : layout.units) {
+    const std::int64_t count = owned_elements(unit, sharding.ranks);
+    const auto take = [&] { return arena.take(Part::optimizer, memory, DType::float32, count); };
+    shards.push_back(
+        {take(), take(), take(), arena.take(Part::reference, memory, DType::float32, has_average ? count : 0)});
+    largest = std::max(largest, count);
+  }
+  const std::int64_t staged = on_host ? std::min(largest, kStageElements) : 0;
+  for (Tensor& stage : gradient_stages) stage = arena.take(Part::scratch, Memory::pinned, DType::float32, staged);
+  for (Tensor& stage : working_stages) stage = arena.take(Part::scratch, Memory::pinned, working_type, staged);
+}
+
+Optimizer::Optimizer(const Cluster& cluster, OptimizerBuffers buffers, const AdamSettings& settings,
+                     GradientStore& gradients, WeightStore& weights, WeightStore* averaged)
+    : cluster_(cluster),
+      buffers_(std::move(buffers)),
+      settings_(settings),
+      gradients_(gradients),
+      weights_(weights),
+      averaged_(averaged),
+      downloaded_{cluster.backend.make_event(), cluster.backend.make_event()},
+      uploaded_{cluster.backend.make_event(), cluster.backend.make_event()} {}
+
+void Optimizer::publish() {
+  const auto round_into = [&](WeightStore& store, Tensor OptimizerBuffers::Shard::*source) {
+    store.begin_change();
+    rewrite(store, false, [&](Backend& backend, const Stretch& part) {
+      backend.convert(part.working, (buffers_.shards[part.unit].*source).row_range(part.first, part.working.rows));
+    });
+  };
+  round_into(weights_, &OptimizerBuffers::Shard::masters);
+  if (averaged_ != nullptr) round_into(*averaged_, &OptimizerBuffers::Shard::average);
+}
+
+void Optimizer::start(const Update& update) {
+  wait();
+  weights_.begin_change();
+  if (update.average_mix) averaged_->begin_change();
+  const std::int64_t step = ++steps_;
+  if (!buffers_.is_on_host) return apply(update, step);
+  running_ = std::async(std::launch::async, [this, update, step] {
+    try {
+      cluster_.backend.adopt_thread();
+      apply(update, step);
+    } catch (...) {
+      weights_.abandon(std::current_exception());
+      if (update.average_mix) averaged_->abandon(std::current_exception());
+      throw;
+    }
+  });
+}
+
+void Optimizer::wait() {
+  if (running_.valid()) running_.get();
+}
+
+void Optimizer::apply(const Update& update, std::int64_t step) {
+  const int rank = rank_in(buffers_.sharding.group, cluster_.world);
+  rewrite(weights_, true, [&](Backend& backend, const Stretch& part) {
+    const OptimizerBuffers::Shard& shard = buffers_.shards[part.unit];
+    const auto stretch_of = [&](const Tensor& vector) { return vector.row_range(part.first, part.working.rows); };
+    AdamStep adam = adam_step(settings_, update, step);
+    adam.decayed_count = buffers_.layout.units[part.unit].decaying_bytes / size_of(DType::float32) -
+                         (rank * shard.masters.rows + part.first);
+    backend.adam({stretch_of(shard.masters), stretch_of(shard.first_moments), stretch_of(shard.second_moments),
+                  part.gradients, part.working},
+                 adam);
+  });
+  if (!update.average_mix) return;
+  const auto mix = static_cast<float>(*update.average_mix);
+  rewrite(*averaged_, false, [&](Backend& backend, const Stretch& part) {
+    const OptimizerBuffers::Shard& shard = buffers_.shards[part.unit];
+    const Tensor average = shard.average.row_range(part.first, part.working.rows);
+    backend.blend(average, 1 - mix, shard.masters.row_range(part.first, average.rows), mix, Stream::compute);
+    backend.convert(part.working, average);
+  });
+}
+
+Tensor Optimizer::working_shard(const WeightStore& store, int unit) const {
+  return Tensor::dense(store.shard(unit).data, store.layout().type, buffers_.shards[unit].masters.rows);
+}
+
+void Optimizer::rewrite(WeightStore& store, bool reads_gradients, const Kernel& kernel) {
+  if (buffers_.is_on_host) return rewrite_on_host(store, reads_gradients, kernel);
+  for (int unit = 0; unit < store.units(); ++unit) {
+    kernel(cluster_.backend, {unit, 0, gradients_.shard(unit), working_shard(store, unit)});
+    store.publish(unit, Stream::compute);
+  }
+}
+
+void Optimizer::rewrite_on_host(WeightStore& store, bool reads_gradients, const Kernel& kernel) {
+  Device& device = cluster_.backend;
+  const std::int64_t stage_size = buffers_.working_stages[0].rows;
+  std::vector<Stretch> stretches;  // in the order in which the next pass wants them
+  for (int unit = 0; unit < store.units(); ++unit) {
+    const Tensor working = working_shard(store, unit);
+    if (working.rows == 0) store.publish(unit, Stream::from_host);
+    for (std::int64_t first = 0; first < working.rows; first += stage_size) {
+      const std::int64_t count = std::min(stage_size, working.rows - first);
+      stretches.push_back(
+          {unit, first, gradients_.shard(unit).row_range(first, count), working.row_range(first, count)});
+    }
+  }
+  const bool downloads = reads_gradients && !gradients_.is_on_host();
+  const bool uploads = !store.placement().is_on_host;
+  const auto download = [&](std::size_t index) {
+    if (!downloads || index == stretches.size()) return;
+    device.copy(buffers_.gradient_stages[index % 2], stretches[index].gradients, Stream::to_host);
+    device.record(downloaded_[index % 2], Stream::to_host);
+  };
+
+  download(0);
+  for (std::size_t index = 0; index < stretches.size(); ++index) {
+    const Stretch& target = stretches[index];
+    const std::size_t turn = index % 2;
+    download(index + 1);
+    device.synchronize(downloaded_[turn]);
+    device.synchronize(uploaded_[turn]);  // what this stage last held has left
+    Stretch staged = target;
+    if (downloads) staged.gradients = buffers_.gradient_stages[turn].top(target.working.rows);
+    if (uploads) staged.working = buffers_.working_stages[turn].top(target.working.rows);
+    kernel(cluster_.host, staged);
+    if (uploads) device.copy(target.working, staged.working, Stream::from_host);
+    device.record(uploaded_[turn], Stream::from_host);
+    if (index + 1 == stretches.size() || stretches[index + 1].unit != target.unit) {
+      store.publish(target.unit, Stream::from_host);
+    }
+  }
+}
+
+}  // namespace dpo

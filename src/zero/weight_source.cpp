@@ -1,0 +1,167 @@
+#include "src/zero/weight_source.hpp"
+
+#include <fmt/core.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cstring>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "kernels/errors.hpp"
+
+namespace dpo {
+namespace {
+
+std::string row_maxima_name(const Piece& piece) { return piece.name.substr(0, piece.name.rfind('.')) + ".SCB"; }
+
+std::string state_name(const Piece& piece, Format format) {
+  return piece.name + ".quant_state.bitsandbytes__" + (is_fp4(format) ? "fp4" : "nf4");
+}
+
+std::string read_bytes(const TensorFiles& files, const std::string& name, std::int64_t most) {
+  std::string bytes(std::min(most, files.find(name)->bytes()), '\0');
+  files.read(name, 0, std::as_writable_bytes(std::span(bytes)));
+  return bytes;
+}
+
+nlohmann::json read_state(const TensorFiles& files, const Piece& piece, Format format) {
+  return nlohmann::json::parse(read_bytes(files, state_name(piece, format), 4096), nullptr, false);
+}
+
+class Checker {
+ public:
+  Checker(const TensorFiles& files, std::filesystem::path folder) : files_(files), folder_(std::move(folder)) {
+    for (std::string& name : files.names()) unseen_.insert(std::move(name));
+  }
+
+  DType dense(const Parameter& parameter, const Piece& piece) {
+    const TensorHeader& header = take(piece.name);
+    if (header.type == DType::int32 || header.type == DType::uint8) {
+      refuse(piece.name, "holds integers, but config.json has no quantization_config for it");
+    }
+    if (header.shape != parameter.shape_of(piece)) {
+      refuse(piece.name,
+             fmt::format("has shape {}, but the configuration gives {}", header.shape, parameter.shape_of(piece)));
+    }
+    return header.type;
+  }
+
+  void quantized(const Parameter& parameter, const Piece& piece, Format format) {
+    const std::int64_t values = piece.rows * parameter.columns;
+    if (format == Format::int8) {
+      sized(piece.name, values);
+      sized(row_maxima_name(piece), piece.rows * size_of(DType::float32));
+      unseen_.erase(piece.name + "_format");
+      return;
+    }
+    sized(piece.name, ceil_div(values, 2));
+    take(state_name(piece, format));
+    const auto state = read_state(files_, piece, format);
+    if (!state.is_object() || state.value("blocksize", nlohmann::json()) != kBlockValues ||
+        state.value("nested_offset", nlohmann::json()).is_number() != is_nested(format)) {
+      refuse(state_name(piece, format), "does not describe blocks of 64 in the format that config.json names");
+    }
+    sized(piece.name + ".absmax", ceil_div(values, kBlockValues) * (is_nested(format) ? 1 : size_of(DType::float32)));
+    if (is_nested(format))
+      sized(piece.name + ".nested_absmax", ceil_div(values, kRecordValues) * size_of(DType::float32));
+    unseen_.erase(piece.name + ".quant_map");
+    unseen_.erase(piece.name + ".nested_quant_map");
+  }
+
+  void nothing_else() const {
+    for (const std::string& name : unseen_) {
+      if (name.ends_with("rotary_emb.inv_freq")) continue;  // follows from config.json
+      if (name == "lm_head.weight" && files_.find("model.embed_tokens.weight") != nullptr) {
+        constexpr std::int64_t kSample = 1 << 16;
+        if (read_bytes(files_, name, kSample) == read_bytes(files_, "model.embed_tokens.weight", kSample)) continue;
+        throw InputError(
+            fmt::format("{}: lm_head.weight differs from the embedding, but config.json ties them. Set "
+                        "\"tie_word_embeddings\" to false there.",
+                        files_.file_of(name).string()));
+      }
+      refuse(name, "is no part of the model that the configuration describes, and ignoring it could change the result");
+    }
+  }
+
+ private:
+  const TensorHeader& take(const std::string& name) {
+    const TensorHeader* header = files_.find(name);
+    if (header == nullptr) {
+      throw InputError(
+          fmt::format("{}: the weights have no tensor '{}'. Check that they and the configuration come "
+                      "from one checkpoint, and that it was saved whole.",
+                      folder_.string(), name));
+    }
+    unseen_.erase(name);
+    return *header;
+  }
+
+  void sized(const std::string& name, std::int64_t bytes) {
+    const std::int64_t found = take(name).bytes();
+    if (found == bytes) return;
+    refuse(name,
+           fmt::format("has {} bytes where its quantized form has {} (every linear layer must be quantized alike)",
+                       found, bytes));
+  }
+
+  [[noreturn]] void refuse(const std::string& name, const std::string& cause) const {
+    throw InputError(fmt::format("{}: tensor '{}' {}. Use weights and a configuration that belong together.",
+                                 files_.file_of(name).string(), name, cause));
+  }
+
+  const TensorFiles& files_;
+  std::filesystem::path folder_;
+  std::set<std::string> unseen_;
+};
+
+}  // namespace
+
+WeightSource WeightSource::checked(TensorFiles files, const ParameterList& list, Format stored_format,
+                                   const std::filesystem::path& folder) {
+  Checker check(files, folder);
+  std::optional<DType> widest;
+  for (const auto& unit : list) {
+    for (const Parameter& parameter : unit) {
+      for (const Piece& piece : parameter.pieces) {
+        if (stored_format != Format::dense && parameter.is_linear_weight()) {
+          check.quantized(parameter, piece, stored_format);
+          continue;
+        }
+        const DType type = check.dense(parameter, piece);
+        if (!parameter.is_vector && (!widest || size_of(type) > size_of(*widest))) widest = type;
+      }
+    }
+  }
+  check.nothing_else();
+  return {std::move(files), stored_format, widest.value_or(DType::float32)};
+}
+
+void WeightSource::read_records(const Parameter& parameter, const Piece& piece, std::int64_t first,
+                                std::span<std::byte> out) const {
+  const RecordShape shape = record_shape(stored_format, parameter.columns);
+  const std::int64_t count = std::ssize(out) / shape.bytes;
+  // Each record takes `size` bytes of the tensor; the last may get fewer.
+  const auto deal = [&](const std::string& name, std::int64_t size, std::int64_t at) {
+    std::vector<std::byte> bytes(count * size);
+    files->read(name, first * size,
+                std::span(bytes).first(std::min(count * size, files->find(name)->bytes() - first * size)));
+    for (std::int64_t record = 0; record < count; ++record) {
+      std::memcpy(&out[record * shape.bytes + at], &bytes[record * size], size);
+    }
+  };
+  if (stored_format == Format::int8) {
+    deal(piece.name, parameter.columns, 0);
+    return deal(row_maxima_name(piece), sizeof(float), shape.scales_at);
+  }
+  deal(piece.name, kRecordCodeBytes, 0);
+  if (!is_nested(stored_format)) return deal(piece.name + ".absmax", kRecordBlocks * sizeof(float), shape.scales_at);
+  deal(piece.name + ".absmax", kRecordBlocks, shape.scales_at);
+  deal(piece.name + ".nested_absmax", sizeof(float), shape.scales_at + offsetof(NestedScales, maximum));
+  const float offset = read_state(*files, piece, stored_format).at("nested_offset");
+  for (std::int64_t record = 0; record < count; ++record) {
+    std::memcpy(&out[record * shape.bytes + shape.scales_at + offsetof(NestedScales, offset)], &offset, sizeof offset);
+  }
+}
+
+}  // namespace dpo

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+
+#include "io/safetensors.hpp"
+#include "kernels/format.hpp"
+#include "src/model/parameters.hpp"
+
+namespace dpo {
+
+/// Where weights come from: a checkpoint, or a seed.
+struct WeightSource {
+  std::optional<TensorFiles> files;
+  Format stored_format = Format::dense;  ///< of the linear weights in the files
+  DType widest_type = DType::float32;    ///< among the floating-point matrices
+  std::uint64_t seed = 0;
+  float normal_spread = 0;
+
+  /// Throws InputError unless `files` hold the tensors of `list`, and nothing else that matters.
+  static WeightSource checked(TensorFiles files, const ParameterList& list, Format stored_format,
+                              const std::filesystem::path& folder);
+
+  /// Regroups what bitsandbytes stored of `piece` into records, from `first` on, until `out` is full.
+  void read_records(const Parameter& parameter, const Piece& piece, std::int64_t first, std::span<std::byte> out) const;
+};
+
+}  // namespace dpo

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <array>
+#include <future>
+#include <vector>
+
+#include "kernels/arena.hpp"
+#include "src/model/weights.hpp"
+#include "src/zero/cluster.hpp"
+#include "src/zero/unit_layout.hpp"
+
+namespace dpo {
+
+/// Each rank of `sharding` loads, and updates, its own shard of every unit. A resident unit stays whole on the device
+/// and is gathered only after a change. Any other is uploaded and gathered each time that it is used.
+struct Placement {
+  Sharding sharding;
+  bool is_resident = true;
+  bool is_on_host = false;
+};
+
+struct StoreBuffers {
+  StoreBuffers(Arena& arena, Part part, const ModelLayout& model, const Placement& where);
+
+  const ModelLayout& layout;
+  Placement placement;
+  std::vector<Tensor> homes;    ///< bytes, by unit: the whole if it is resident, else the shard
+  std::array<Tensor, 2> slots;  ///< for the unit in use and the one on its way
+  Tensor expanded;              ///< the quantized weights of the unit in use
+};
+
+/// One copy of a model's or an adapter's weights, in any format and placement.
+class WeightStore final : public Weights {
+ public:
+  WeightStore(const Cluster& cluster, StoreBuffers buffers);
+
+  void prefetch(int unit) override;
+  UnitTensors acquire(int unit) override;
+  void release(int unit) override;
+
+  [[nodiscard]] const ModelLayout& layout() const { return buffers_.layout; }
+  [[nodiscard]] const Placement& placement() const { return buffers_.placement; }
+  [[nodiscard]] int units() const { return static_cast<int>(units_.size()); }
+  /// This rank's bytes. Write them only between begin_change() and publish().
+  [[nodiscard]] Tensor shard(int unit) const;
+
+  /// From now on, fetching a unit waits until it is published.
+  void begin_change();
+  /// The unit's shard is complete once `stream` gets here. Any thread may call this, and abandon().
+  void publish(int unit, Stream stream);
+  /// Fetching a unit that is not published throws `error`.
+  void abandon(const std::exception_ptr& error);
+
+ private:
+  struct Unit {
+    Event written;
+    Event arrived;
+    std::promise<void> publication;
+    std::future<void> change;  ///< valid until the change has been fetched
+    bool is_published = true;
+  };
+  struct Slot {
+    Event released;
+    int unit = -1;
+  };
+
+  [[nodiscard]] int slot_of(int unit) const { return slots_[0].unit == unit ? 0 : slots_[1].unit == unit ? 1 : -1; }
+  [[nodiscard]] Tensor own_part(int unit, const Tensor& whole) const;
+  void expand(const UnitLayout& layout, const Tensor& whole, const UnitTensors& tensors) const;
+
+  Cluster cluster_;
+  StoreBuffers buffers_;
+  std::vector<Unit> units_;
+  std::array<Slot, 2> slots_;
+  int slot_in_use_ = 0;
+};
+
+}  // namespace dpo

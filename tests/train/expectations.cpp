@@ -1,0 +1,109 @@
+#include "tests/train/expectations.hpp"
+
+#include <gtest/gtest.h>
+
+#include <nlohmann/json.hpp>
+
+#include "io/hdf5/file.hpp"
+#include "kernels/backend.hpp"
+#include "tests/support/files.hpp"
+
+namespace dpo::test {
+namespace {
+
+/// Each logged metric, and the kind of its tolerance.
+const std::vector<std::pair<std::string, std::string>> kMetrics = {{"loss", "loss"},
+                                                                   {"grad_norm", "grad_norm"},
+                                                                   {"rewards/chosen", "rewards"},
+                                                                   {"rewards/rejected", "rewards"},
+                                                                   {"rewards/margins", "rewards"},
+                                                                   {"logps/chosen", "logps"},
+                                                                   {"logps/rejected", "logps"}};
+
+const Json& tolerances() {
+  static const Json all = read_json_object(golden_dir() / "tolerances.json");
+  return all;
+}
+
+double scale_of(const std::string& kind, double wanted) {
+  return kind == "loss" || kind == "grad_norm" ? std::max(1.0, std::abs(wanted)) : 1.0;
+}
+
+}  // namespace
+
+Words options_for(Mode mode) {
+  if (mode == Mode::cpu) return {"--device", "cpu"};
+  return {"--device", "cuda", "--share_gpus", "--bf16", mode == Mode::gpu_bf16 ? "true" : "false"};
+}
+
+std::string why_not(Mode mode) {
+  std::string why_none;
+  return mode != Mode::cpu && visible_gpus(why_none).empty() ? "needs a GPU: " + why_none : "";
+}
+
+std::vector<double> series(const std::filesystem::path& run, const std::string& name) {
+  return read_series(run / "metrics.h5", "/train/" + name);
+}
+
+Expectations::Expectations(std::string name, Mode mode) : name_(std::move(name)), mode_(mode) {}
+
+Json Expectations::expected() const {
+  return read_json_object(golden_dir() / "cases" / name_ /
+                          (mode_ == Mode::gpu_bf16 ? "expected_bf16.json" : "expected.json"));
+}
+
+double Expectations::tolerance(const std::string& kind) const {
+  return (mode_ == Mode::gpu_bf16 ? tolerances().at("bf16_vs_bf16").at(name_) : tolerances().at("float32")).at(kind);
+}
+
+void Expectations::check_steps(const std::filesystem::path& run) const {
+  const Json steps = expected().at("steps");
+  ASSERT_EQ(series(run, "step").size(), steps.size());
+  for (const auto& metric : kMetrics) {
+    const std::vector<double> got = series(run, metric.first);
+    for (std::size_t step = 0; step < steps.size(); ++step) {
+      const double wanted = steps[step].at(metric.first);
+      EXPECT_NEAR(got[step], wanted, tolerance(metric.second) * scale_of(metric.second, wanted))
+          << metric.first << " of step " << step + 1;
+    }
+  }
+  const std::vector<double> rates = series(run, "learning_rate");
+  const std::vector<double> accuracies = series(run, "rewards/accuracies");
+  for (std::size_t step = 0; step < steps.size(); ++step) {
+    const double rate = steps[step].at("learning_rate");
+    EXPECT_NEAR(rates[step], rate, 1e-6 * rate);
+    // Any pair's margin may be within the tolerance of 0 while the rewards are that small.
+    if (mode_ == Mode::gpu_bf16 ||
+        std::abs(steps[step].at("rewards/margins").get<double>()) < 10 * tolerance("rewards"))
+      continue;
+    EXPECT_NEAR(accuracies[step], steps[step].at("rewards/accuracies").get<double>(), 0.125) << "step " << step + 1;
+  }
+}
+
+void Expectations::check_pairs(const Outcome& evaluation, const std::string& which) const {
+  ASSERT_EQ(evaluation.exit_code, 0) << evaluation.err;
+  const std::vector<Json> pairs = evaluation.json_lines();
+  const Json wanted = expected().at(which);
+  for (const std::string side : {"chosen", "rejected"}) {
+    ASSERT_EQ(pairs.size(), wanted.at(side).size());
+    for (std::size_t i = 0; i < pairs.size(); ++i) {
+      EXPECT_NEAR(pairs[i].at("logp_" + side).get<double>(), wanted[side][i].get<double>(), tolerance("pair_logps"))
+          << which << ", " << side << " of pair " << i;
+    }
+  }
+}
+
+void expect_same_steps(const std::filesystem::path& run, const std::filesystem::path& other) {
+  ASSERT_EQ(series(run, "learning_rate"), series(other, "learning_rate"));
+  for (const auto& metric : kMetrics) {
+    const std::vector<double> got = series(run, metric.first);
+    const std::vector<double> wanted = series(other, metric.first);
+    const double tolerance = tolerances().at("float32").at(metric.second);
+    for (std::size_t step = 0; step < wanted.size(); ++step) {
+      EXPECT_NEAR(got[step], wanted[step], tolerance * scale_of(metric.second, wanted[step]))
+          << metric.first << " of step " << step + 1;
+    }
+  }
+}
+
+}  // namespace dpo::test

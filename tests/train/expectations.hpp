@@ -1,0 +1,40 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "tests/support/program.hpp"
+
+namespace dpo::test {
+
+/// Where a run computes.
+enum class Mode { cpu, gpu_float32, gpu_bf16 };
+
+Words options_for(Mode mode);
+/// Empty if the mode can run here.
+std::string why_not(Mode mode);
+
+/// TRL's numbers for one golden case, with the tolerances of a mode.
+class Expectations {
+ public:
+  Expectations(std::string name, Mode mode);
+
+  void check_steps(const std::filesystem::path& run) const;
+  /// `evaluation` is the output of `eval --json`; `which` is "initial_logps" or "final_logps".
+  void check_pairs(const Outcome& evaluation, const std::string& which) const;
+
+ private:
+  [[nodiscard]] Json expected() const;
+  [[nodiscard]] double tolerance(const std::string& kind) const;
+
+  std::string name_;
+  Mode mode_;
+};
+
+/// `/train/NAME` of a run.
+std::vector<double> series(const std::filesystem::path& run, const std::string& name);
+/// Expects that two runs logged the same steps, within the float32 tolerances.
+void expect_same_steps(const std::filesystem::path& run, const std::filesystem::path& other);
+
+}  // namespace dpo::test

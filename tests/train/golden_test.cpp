@@ -1,0 +1,88 @@
+// Every golden case, through the real program, against what TRL computed.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "io/files.hpp"
+#include "tests/support/files.hpp"
+#include "tests/train/expectations.hpp"
+
+namespace dpo::test {
+namespace {
+
+struct Trial {
+  std::string name;
+  Mode mode;
+  int ranks;
+  std::string zero_stage = "auto";
+};
+
+std::string label_of(const testing::TestParamInfo<Trial>& info) {
+  std::string label = info.param.name + "_on_" + std::to_string(info.param.ranks) + "_zero_" + info.param.zero_stage;
+  std::ranges::replace(label, '-', '_');
+  return label;
+}
+
+std::vector<Trial> trials(Mode mode) {
+  Words names;
+  for (const auto& entry : std::filesystem::directory_iterator(golden_dir() / "cases"))
+    names.push_back(entry.path().filename());
+  std::ranges::sort(names);
+  std::vector<Trial> all;
+  for (const std::string& name : names) {
+    all.push_back({name, mode, 1});
+    all.push_back({name, mode, 2, "3"});
+    if (mode == Mode::cpu) all.push_back({name, mode, 3});
+  }
+  for (const char* name : {"full-llama", "lora-all"}) {
+    for (const char* stage : {"0", "1", "2", "3"}) all.push_back({name, mode, 3, stage});
+  }
+  return all;
+}
+
+class Golden : public testing::TestWithParam<Trial> {};
+
+TEST_P(Golden, MatchesTrl) {
+  const Trial& trial = GetParam();
+  if (const std::string reason = why_not(trial.mode); !reason.empty()) GTEST_SKIP() << reason;
+  const Scratch scratch;
+  const Words where = options_for(trial.mode);
+  const Outcome training = run_case(
+      trial.name, where + Words{"--output_dir", scratch / "run", "--zero_stage", trial.zero_stage}, trial.ranks);
+  ASSERT_EQ(training.exit_code, 0) << training.err;
+
+  const Expectations expectations(trial.name, trial.mode);
+  expectations.check_steps(scratch / "run");
+  expectations.check_pairs(
+      run_case(trial.name, where + Words{"--json", "--model_name_or_path", scratch / "run"}, 1, "eval"), "final_logps");
+  if (trial.ranks == 1)
+    expectations.check_pairs(run_case(trial.name, where + Words{"--json"}, 1, "eval"), "initial_logps");
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, Golden, testing::ValuesIn(trials(Mode::cpu)), label_of);
+INSTANTIATE_TEST_SUITE_P(GpuFloat32, Golden, testing::ValuesIn(trials(Mode::gpu_float32)), label_of);
+INSTANTIATE_TEST_SUITE_P(GpuBf16, Golden, testing::ValuesIn(trials(Mode::gpu_bf16)), label_of);
+
+class BareLaunch : public testing::TestWithParam<std::string> {};
+
+TEST_P(BareLaunch, SixteenRanksReadTheDefaultFile) {
+  const Scratch scratch;
+  for (const char* folder : {"cases", "data", "models"})
+    std::filesystem::create_directory_symlink(golden_dir() / folder, scratch / folder);
+  scratch.write("dpo_hpc.yaml",
+                read_text(golden_dir() / "cases" / GetParam() / "config.yaml") +
+                    "global_batch_size: 8\ntoken_boundary: trl\nexport_dtype: float32\ndevice: cpu\noutput_dir: run\n");
+  const Outcome training = run_program({}, 16, scratch.path());
+  ASSERT_EQ(training.exit_code, 0) << training.err;
+  const Expectations expectations(GetParam(), Mode::cpu);
+  expectations.check_steps(scratch / "run");
+  expectations.check_pairs(
+      run_program({"eval", "--json", "--device", "cpu", "--model_name_or_path", "run"}, 1, scratch.path()),
+      "final_logps");
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, BareLaunch, testing::Values("full-llama", "lora-all"));
+
+}  // namespace
+}  // namespace dpo::test
