@@ -8,6 +8,7 @@
 #include <initializer_list>
 
 #include "kernels/errors.hpp"
+#include "src/config/checkpoint_options.hpp"
 #include "src/config/learning_rate.hpp"
 #include "src/config/option_table.hpp"
 #include "src/config/option_value.hpp"
@@ -43,6 +44,20 @@ class Checker {
     interval("eval_steps", options_.eval_steps.value_or(0));
     if (const std::string fault = scheduler_fault(options_); !fault.empty()) {
       refuse({"lr_scheduler_kwargs", "lr_scheduler_type"}, fault);
+    }
+  }
+
+  void checkpoints() const {
+    interval("save_steps", options_.save_steps);
+    if (!options_.max_time.empty() && !as_duration(options_.max_time)) {
+      refuse({"max_time"}, fmt::format("max_time must be a length of time, not {}. Write seconds, or as in 45m, 12h, "
+                                       "11:30:00 or 1-12:00:00.",
+                                       in_quotes(options_.max_time)));
+    }
+    if (command_.command == Command::train && tracks_best(options_) && !has_evaluation_set(options_)) {
+      refuse({"load_best_model_at_end", "save_strategy"},
+             "the best model is chosen by evaluation, and there is no evaluation set. Set eval_dataset_name or "
+             "test_split_size, with eval_strategy: steps.");
     }
   }
 
@@ -175,6 +190,7 @@ std::vector<std::string> left_overs(const CommandSpec& command, const Applied& a
 void check_combination(const CommandSpec& command, const Applied& applied) {
   const Checker check(command, applied);
   check.values();
+  check.checkpoints();
   check.quantization();
   check.synced_reference();
   check.losses();

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "src/config/checkpoint_options.hpp"
 #include "src/config/dataset_options.hpp"
 
 namespace dpo {
@@ -471,6 +472,7 @@ const std::vector<OptionGroup>& option_groups() {
       {"Optimizer", optimizer_options()},
       {"Layout", layout_options()},
       {"Evaluation", evaluation_options()},
+      {"Checkpoints", checkpoint_options()},
       {"Output", output_options()},
       {"Logging", logging_options()},
       {"For plan", plan_options(), "plan"},

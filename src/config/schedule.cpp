@@ -19,7 +19,7 @@ std::int64_t share_of(std::int64_t steps, double share) {
 }
 
 std::int64_t interval(std::string_view strategy, double steps, std::int64_t per_epoch, std::int64_t total) {
-  if (strategy == "no") return 0;
+  if (strategy == "no" || strategy == "best") return 0;
   if (strategy == "epoch") return per_epoch;
   return steps < 1 ? share_of(total, steps) : static_cast<std::int64_t>(steps);
 }
@@ -35,6 +35,7 @@ Schedule::Schedule(const Options& options, std::int64_t pairs)
       log_every_(interval(options.logging_strategy, options.logging_steps, steps_per_epoch_, total_steps_)),
       evaluate_every_(interval(options.eval_strategy, options.eval_steps.value_or(options.logging_steps),
                                steps_per_epoch_, total_steps_)),
+      save_every_(interval(options.save_strategy, options.save_steps, steps_per_epoch_, total_steps_)),
       first_evaluation_(options.eval_delay *
                         static_cast<double>(options.eval_strategy == "epoch" ? steps_per_epoch_ : 1)),
       logs_first_step_(options.logging_first_step),
@@ -44,6 +45,10 @@ Schedule::Schedule(const Options& options, std::int64_t pairs)
 bool Schedule::logs_after(std::int64_t steps_done) const {
   if (steps_done == 0) return false;
   return steps_done == total_steps_ || (steps_done == 1 && logs_first_step_) || is_due(steps_done, log_every_);
+}
+
+bool Schedule::saves_after(std::int64_t steps_done) const {
+  return steps_done > 0 && save_every_ > 0 && (steps_done == total_steps_ || is_due(steps_done, save_every_));
 }
 
 bool Schedule::evaluates_after(std::int64_t steps_done) const {

@@ -7,7 +7,7 @@
 
 namespace dpo {
 
-/// How long a run is, and when it logs and evaluates, by the rules of Transformers' Trainer.
+/// How long a run is, and when it logs, evaluates and saves, by the rules of Transformers' Trainer.
 class Schedule {
  public:
   /// `options.global_batch_size` must be set. Throws InputError if the options do not suit a run of this length.
@@ -22,6 +22,8 @@ class Schedule {
   /// With `steps_done` 0, this is `eval_on_start`. Never true without an evaluation set; with one, always true at
   /// the end.
   [[nodiscard]] bool evaluates_after(std::int64_t steps_done) const;
+  /// With `save_strategy` steps or epoch, also true after the last step, as the Trainer's is.
+  [[nodiscard]] bool saves_after(std::int64_t steps_done) const;
 
  private:
   std::int64_t steps_per_epoch_;
@@ -29,6 +31,7 @@ class Schedule {
   LearningRate learning_rate_;
   std::int64_t log_every_;       ///< 0 is never.
   std::int64_t evaluate_every_;  ///< 0 is never.
+  std::int64_t save_every_;      ///< 0 is never.
   double first_evaluation_;      ///< In steps.
   bool logs_first_step_;
   bool has_evaluation_set_;

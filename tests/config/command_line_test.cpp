@@ -249,8 +249,8 @@ TEST_F(Config, BenchHasItsOwnDefaults) {
 
 TEST_F(Config, SaysOnceWhatHasNoEffect) {
   const std::vector<Refusal> cases = {
-      {"report_to: [wandb]\nsave_steps: 5\nfsdp_config: {a: [1]}\nuse_dora: no",
-       {"report_to, save_steps, fsdp_config, use_dora"}},
+      {"report_to: [wandb]\nrun_name: a\nfsdp_config: {a: [1]}\nuse_dora: no",
+       {"report_to, run_name, fsdp_config, use_dora"}},
       {"lora_r: 8\nlabel_smoothing: 0.1\nnodes: 2",
        {"lora_r (needs use_peft", "label_smoothing", "nodes (only for plan)"}},
       {"use_peft: true\nlora_dropout: 0.05", {"disable_dropout: false"}},
