@@ -114,6 +114,11 @@ class Checker {
           {"label_smoothing"},
           "the robust loss divides by 1 - 2 x label_smoothing, so that must be below 0.5. Try label_smoothing: 0.1.");
     }
+    if (!uses_reference(options_) && (options_.sync_ref_model || command_.command == Command::reference)) {
+      refuse({"loss_type"}, fmt::format("simpo and orpo have no reference to {}, or use another loss_type.",
+                                        options_.sync_ref_model ? "move. Set sync_ref_model: false"
+                                                                : "score. Go straight to dpo_hpc train"));
+    }
     if (options_.use_weighting && has_loss(options_, {"aot", "aot_unpaired", "sft"})) {
       refuse({"use_weighting", "loss_type"},
              "use_weighting weights each pair's loss, and aot, aot_unpaired and sft have only a group's. Set "
@@ -175,7 +180,7 @@ std::vector<std::string> left_overs(const CommandSpec& command, const Applied& a
       if (!applied.places.contains(std::string(spec.name))) continue;
       if (value_text(applied.options, spec) == value_text(Options(), spec)) continue;
       if (spec.name == "lora_dropout" && (applied.options.lora_dropout == 0 || silences_dropout(applied))) continue;
-      if (!group.only_for.empty() && group.only_for != command.name) {
+      if (!group.only_for.empty() && group.only_for.find(command.name) == std::string_view::npos) {
         found.push_back(fmt::format("{} (only for {})", spec.name, group.only_for));
       } else if (!spec.applies(applied.options)) {
         found.push_back(fmt::format("{} (needs {})", spec.name, spec.needs.text));
@@ -208,6 +213,10 @@ std::vector<std::string> notes_on(const CommandSpec& command, const Applied& app
   if (silences_dropout(applied)) {
     notes.emplace_back(
         "lora_dropout is silenced by disable_dropout, as in TRL. To use it, set disable_dropout: false.");
+  }
+  for (const std::string& service : applied.options.report_to) {
+    if (service == "tensorboard" || service == "all" || means_unset(service)) continue;
+    notes.push_back(fmt::format("report_to: {} has no effect here. Use tensorboard, or dpo_hpc report.", service));
   }
   if (applied.options.fp16) {
     notes.emplace_back("fp16: true computes in bf16 on a GPU, which is as fast and needs no loss scaling.");

@@ -4,6 +4,7 @@
 
 #include "src/config/checkpoint_options.hpp"
 #include "src/config/dataset_options.hpp"
+#include "src/config/job_options.hpp"
 
 namespace dpo {
 namespace {
@@ -25,6 +26,7 @@ bool can_warm_up(const Options& o) { return o.lr_scheduler_type != "constant"; }
 
 constexpr Condition kLora{"use_peft: true", uses_lora};
 constexpr Condition kFourBit{"load_in_4bit: true", [](const Options& o) { return o.load_in_4bit; }};
+constexpr Condition kReference{"a loss_type other than simpo and orpo", uses_reference};
 constexpr Condition kSynced{"sync_ref_model: true", [](const Options& o) { return o.sync_ref_model; }};
 constexpr Condition kEvaluation{"an evaluation set", has_evaluation_set};
 
@@ -129,11 +131,13 @@ Specs reference_options() {
       {.name = "ref_model_name_or_path",
        .member = &Options::ref_model_name_or_path,
        .help = "Another model, with the same vocabulary, as the reference. Unset, the starting policy.",
+       .needs = kReference,
        .is_path = true},
       {.name = "ref_quantization",
        .member = &Options::ref_quantization,
        .help = "The format of the reference's weights; same is the policy's.",
-       .choices = {"same", "none", "int8", "nf4"}},
+       .choices = {"same", "none", "int8", "nf4"},
+       .needs = kReference},
       {.name = "precompute_ref_log_probs",
        .member = &Options::precompute_ref_log_probs,
        .help = "Score every pair with the reference before training, then free its memory.",
@@ -199,7 +203,11 @@ Specs data_options() {
   };
 }
 
-bool smooths_labels(const Options& o) { return has_loss(o, {"robust", "exo_pair", "aot", "aot_unpaired"}); }
+bool has_sigmoid(const Options& o) { return has_loss(o, {"sigmoid", "sigmoid_norm"}); }
+
+bool smooths_labels(const Options& o) {
+  return has_loss(o, {"robust", "exo_pair", "aot", "aot_unpaired", "simpo"}) || (o.smooth_sigmoid && has_sigmoid(o));
+}
 
 bool reads_divergence(const Options& o) {
   return has_loss(o, {"sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "apo_down",
@@ -214,9 +222,9 @@ Specs objective_options() {
        .range = kPositive},
       {.name = "loss_type",
        .member = &Options::loss_type,
-       .help = "The loss, or several to add up. sigmoid is DPO's own.",
+       .help = "The loss, or several to add up. sigmoid is DPO's own; simpo and orpo load no reference.",
        .choices = {"sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot",
-                   "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "sigmoid_norm"}},
+                   "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "sigmoid_norm", "simpo", "orpo"}},
       {.name = "loss_weights",
        .member = &Options::loss_weights,
        .help = "A weight for each loss. Unset, 1 each.",
@@ -225,12 +233,26 @@ Specs objective_options() {
        .member = &Options::label_smoothing,
        .help = "The share of preferences taken to be flipped.",
        .range = kBelowOne,
-       .needs = {"loss_type robust, exo_pair, aot or aot_unpaired", smooths_labels}},
+       .needs = {"loss_type robust, exo_pair, aot, aot_unpaired or simpo, or smooth_sigmoid: true", smooths_labels}},
+      {.name = "smooth_sigmoid",
+       .member = &Options::smooth_sigmoid,
+       .help = "Apply label_smoothing to the sigmoid losses too, as TRL 0.24, LLaMA-Factory and open-instruct do.",
+       .needs = {"label_smoothing, and loss_type sigmoid or sigmoid_norm",
+                 [](const Options& o) { return o.label_smoothing > 0 && has_sigmoid(o); }}},
+      {.name = "pref_ftx",
+       .member = &Options::pref_ftx,
+       .help = "Add this much of the chosen answer's mean negative log-probability to each pair's loss.",
+       .range = kNotNegative,
+       .alias = "dpo_ftx"},
+      {.name = "simpo_gamma",
+       .member = &Options::simpo_gamma,
+       .help = "The margin by which SimPO wants the chosen answer's reward to lead.",
+       .needs = {"loss_type: simpo", [](const Options& o) { return has_loss(o, {"simpo"}); }}},
       {.name = "f_divergence_type",
        .member = &Options::f_divergence_type,
        .help = "The divergence that holds the policy to the reference (f-DPO).",
        .choices = {"reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"},
-       .needs = {"a loss_type other than aot, aot_unpaired, apo_zero and sft", reads_divergence}},
+       .needs = {"a loss_type other than aot, aot_unpaired, apo_zero, sft, simpo and orpo", reads_divergence}},
       {.name = "f_alpha_divergence_coef",
        .member = &Options::f_alpha_divergence_coef,
        .help = "The alpha of that divergence; 1 gives reverse_kl.",
@@ -428,22 +450,9 @@ Specs logging_options() {
        .help = "Steps between lines. Below 1, a share of the run.",
        .range = kInterval},
       {.name = "logging_first_step", .member = &Options::logging_first_step, .help = "Print a line after step 1 too."},
+      {.name = "report_to", .member = &Options::report_to, .help = "tensorboard, or all, also writes its event files."},
+      {.name = "logging_dir", .member = &Options::logging_dir, .help = "Their folder. Unset, runs/ in output_dir."},
       {.name = "json", .member = &Options::json, .help = "Print only JSON on standard output."},
-  });
-}
-
-Specs plan_options() {
-  return leaving_result_alone({
-      {.name = "nodes",
-       .member = &Options::nodes,
-       .help = "The nodes to plan for.",
-       .range = kSmallCount,
-       .unset = "auto"},
-      {.name = "gpus_per_node",
-       .member = &Options::gpus_per_node,
-       .help = "The GPUs, and so the ranks, on each.",
-       .range = {.low = 1, .high = 1024},
-       .unset = "auto"},
   });
 }
 
@@ -475,7 +484,8 @@ const std::vector<OptionGroup>& option_groups() {
       {"Checkpoints", checkpoint_options()},
       {"Output", output_options()},
       {"Logging", logging_options()},
-      {"For plan", plan_options(), "plan"},
+      {"For plan and job", leaving_result_alone(hardware_options()), "plan and job"},
+      {"For job", leaving_result_alone(job_options()), "job"},
       {"For bench", bench_options(), "bench"},
   };
   return groups;

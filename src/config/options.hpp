@@ -100,6 +100,8 @@ struct Options {
   std::string prompt_format;
   std::optional<bool> apply_chat_template;
   std::string chat_template;
+  bool add_bos = false;
+  bool auto_insert_empty_system_msg = false;
   std::string template_date;
   std::optional<std::int64_t> max_length = 1024;
   std::optional<std::int64_t> max_prompt_length;
@@ -115,6 +117,9 @@ struct Options {
   std::vector<double> loss_weights;  ///< Empty, for 1 each, or one for each of `loss_type`.
   double beta = 0.1;
   double label_smoothing = 0;
+  bool smooth_sigmoid = false;
+  double pref_ftx = 0;
+  double simpo_gamma = 0.5;
   std::string f_divergence_type = "reverse_kl";
   double f_alpha_divergence_coef = 0.5;
   std::optional<double> ld_alpha;
@@ -137,6 +142,7 @@ struct Options {
   SchedulerKwargs lr_scheduler_kwargs;
   double warmup_steps = 0;
   std::optional<double> warmup_ratio;
+  std::string warmup_rounding = "up";
   double weight_decay = 0;
   double adam_beta1 = 0.9;
   double adam_beta2 = 0.999;
@@ -178,19 +184,38 @@ struct Options {
   std::string logging_strategy = "steps";
   double logging_steps = 10;
   bool logging_first_step = false;
+  std::vector<std::string> report_to;
+  std::string logging_dir;
   std::string eval_strategy = "no";
   std::optional<double> eval_steps;
   double eval_delay = 0;
   bool eval_on_start = false;
   bool json = false;
 
-  // plan
+  // plan and job
   std::optional<std::int64_t> nodes;
   std::optional<std::int64_t> gpus_per_node;
+  std::optional<std::int64_t> cpus_per_task;
+
+  // job
+  std::string time = "24:00:00";
+  std::string account;
+  std::string partition;
+  std::string setup;
+  std::vector<std::string> directives;
+  std::string launcher;
+  std::string job_template;
 
   // bench
   std::string lengths;
   std::optional<std::int64_t> pairs;
+
+  // Recipes. Once translated, these hold `trl` and no files, so that run.yaml is not translated again.
+  std::string recipe_format = "auto";
+  std::string deepspeed;
+  std::string accelerate_config;
+  /// How other tools' keys became these options, a line each. Not an option itself.
+  std::vector<std::string> translation;
 
   /// The file that `--config` named, if any. Not an option itself.
   std::string config;
@@ -208,10 +233,21 @@ inline bool has_training_set(const Options& options) {
 /// Reads no file, so every rank gets the same answer.
 bool has_evaluation_set(const Options& options);
 
+inline bool reports_to_tensorboard(const Options& options) {
+  return std::ranges::any_of(options.report_to, [](const auto& to) { return to == "tensorboard" || to == "all"; });
+}
+
 /// Whether `loss_type` has any of `names`.
 inline bool has_loss(const Options& options, std::initializer_list<std::string_view> names) {
   return std::find_first_of(options.loss_type.begin(), options.loss_type.end(), names.begin(), names.end()) !=
          options.loss_type.end();
+}
+
+/// Whether the run compares the policy with a reference. SimPO and ORPO, alone or beside `sft`, do not.
+inline bool uses_reference(const Options& options) {
+  const auto compares = [](const std::string& loss) { return loss != "simpo" && loss != "orpo" && loss != "sft"; };
+  return !has_loss(options, {"simpo", "orpo"}) ||
+         std::any_of(options.loss_type.begin(), options.loss_type.end(), compares);
 }
 
 }  // namespace dpo
