@@ -1,4 +1,4 @@
-dpo_room(dpo_mpi . PUBLIC dpo_kernels PRIVATE MPI::MPI_C fmt::fmt)
+dpo_room(dpo_mpi . PUBLIC dpo_kernels PRIVATE MPI::MPI_C fmt::fmt Threads::Threads)
 target_compile_definitions(dpo_mpi PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
 
 if(DPO_HPC_HAS_CUDA)

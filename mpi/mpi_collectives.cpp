@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "mpi/collectives.hpp"
+#include "mpi/watchdog.hpp"
 
 namespace dpo {
 namespace {
@@ -18,6 +19,7 @@ class MpiCollectives final : public Collectives {
   void all_gather(Group group, const Tensor& whole, Stream /*stream*/) override {
     const int ranks = size_of(group, world_);
     if (ranks == 1) return;
+    Watchdog::count_exchange();
     const auto blocks = static_cast<int>(whole.bytes() / ranks / kShardAlignment);
     MPI_Allgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, whole.data, blocks, block_,
                   group == Group::node ? node_ : MPI_COMM_WORLD);
@@ -25,6 +27,7 @@ class MpiCollectives final : public Collectives {
 
   void reduce_scatter(const Tensor& whole, Stream /*stream*/) override {
     if (world_.size() == 1) return;
+    Watchdog::count_exchange();
     // In pieces, because MPI allocates buffers of a message's size that no plan knows of.
     constexpr std::int64_t kPiece = std::int64_t{1} << 20;
     const std::int64_t shard = whole.rows / world_.size();

@@ -12,6 +12,8 @@
 #include <thread>
 
 #include "kernels/errors.hpp"
+#include "mpi/stop.hpp"
+#include "mpi/watchdog.hpp"
 
 namespace dpo {
 namespace {
@@ -80,7 +82,7 @@ World::World() : communicators_(std::make_unique<Communicators>()) {
   }
   setenv("OMPI_MCA_mpi_yield_when_idle", "1", 0);  // ranks that share cores would spin against each other
   int provided = 0;
-  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);  // for the watchdog
   MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
   MPI_Comm_size(MPI_COMM_WORLD, &size_);
   MPI_Comm_dup(MPI_COMM_WORLD, &communicators_->failures);
@@ -101,14 +103,29 @@ World::~World() {
   MPI_Finalize();
 }
 
+void World::check_launcher() const {
+  // The nearest launcher first: mpirun may itself run inside a step of SLURM's.
+  for (const char* variable : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
+    const char* tasks = std::getenv(variable);
+    if (tasks == nullptr) continue;
+    if (size_ > 1 || std::atoi(tasks) <= 1) return;
+    throw InputError(
+        fmt::format("{}: the launcher started {} tasks, but MPI sees 1, so each would run alone and write over the "
+                    "others. Use the mpirun of the MPI that dpo_hpc was built with, or srun --mpi=pmix.",
+                    variable, tasks));
+  }
+}
+
 void World::sum(std::span<double> values) const {
   // An all-reduce may add in another order on each rank; ranks that disagree on a norm would drift apart.
   const int count = static_cast<int>(values.size());
+  Watchdog::count_exchange();
   MPI_Reduce(leads() ? MPI_IN_PLACE : values.data(), values.data(), count, MPI_DOUBLE, MPI_SUM, 0, MPI_COMM_WORLD);
   MPI_Bcast(values.data(), count, MPI_DOUBLE, 0, MPI_COMM_WORLD);
 }
 
 std::int64_t World::min(std::int64_t value) const {
+  Watchdog::count_exchange();
   if (size_ > 1) MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT64_T, MPI_MIN, MPI_COMM_WORLD);
   return value;
 }
@@ -147,10 +164,12 @@ void World::together(const std::function<void()>& work) const {
   } catch (const std::exception& error) {
     failure = fmt::format("f{}", error.what());
   }
+  if (const char* signal = urgent_signal(); signal != nullptr && failure.empty()) failure = fmt::format("s{}", signal);
   const auto first = static_cast<int>(min(failure.empty() ? size_ : rank_));
   if (first == size_) return;
   broadcast(failure, first);
   if (failure.front() == 'i') throw InputError(failure.substr(1));
+  if (failure.front() == 's') throw Stopped(failure.substr(1));
   throw std::runtime_error(failure.substr(1));
 }
 

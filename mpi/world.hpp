@@ -29,6 +29,8 @@ class World {
   [[nodiscard]] int node_leader() const { return node_leader_; }
   /// This rank's share of the cores that the job was granted; at least 1.
   [[nodiscard]] int threads() const { return threads_; }
+  /// Throws InputError if the launcher started several tasks and MPI has not joined them.
+  void check_launcher() const;
 
   /// Adds element by element; every rank gets the same bits.
   void sum(std::span<double> values) const;
@@ -42,7 +44,7 @@ class World {
   [[nodiscard]] std::vector<std::string> all_gather(std::string_view bytes) const;
 
   /// Runs `work`, which makes no collective call. If it throws on any rank, the lowest such rank's error is
-  /// thrown on all of them.
+  /// thrown on all of them. Also throws Stopped for an urgent_signal().
   void together(const std::function<void()>& work) const;
   /// The same, with `work` run by rank 0 alone.
   void on_leader(const std::function<void()>& work) const;

@@ -1,29 +1,27 @@
 #include "io/hdf5/file.hpp"
 
 #include <fmt/core.h>
-#include <hdf5.h>
 
+#include <array>
 #include <stdexcept>
 
 #include "io/files.hpp"
+#include "io/hdf5/ids.hpp"
 #include "kernels/errors.hpp"
-#include "kernels/handle.hpp"
 
 namespace dpo {
-namespace {
+namespace hdf5 {
 
-template <auto Close>
-using Id = Handle<hid_t, Close, H5I_INVALID_HID>;
-
-/// The library otherwise prints a stack of its own with every error.
 Id<H5Pclose> quiet_file_access() {
+  H5dont_atexit();  // its tidying at exit crashes on a file that a full disk kept it from closing
   H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
-  return Id<H5Pclose>(H5Pcreate(H5P_FILE_ACCESS));
+  Id<H5Pclose> access(H5Pcreate(H5P_FILE_ACCESS));
+  H5Pset_file_locking(access.get(), false, true);  // locks fail on NFS and Lustre, and no file changes in place
+  return access;
 }
 
 Id<H5Fclose> open_to_read(const std::filesystem::path& path) {
   const Id<H5Pclose> access = quiet_file_access();
-  H5Pset_file_locking(access.get(), false, true);  // locks fail on NFS and Lustre, and the file never changes in place
   Id<H5Fclose> file(H5Fopen(path.c_str(), H5F_ACC_RDONLY, access.get()));
   if (file.get() < 0) {
     throw InputError(
@@ -32,7 +30,9 @@ Id<H5Fclose> open_to_read(const std::filesystem::path& path) {
   return file;
 }
 
-}  // namespace
+}  // namespace hdf5
+
+using namespace hdf5;
 
 /// The file is built in memory, since the library cannot close a file whose disk has filled.
 struct Hdf5Writer::State {
@@ -106,6 +106,23 @@ std::vector<double> read_series(const std::filesystem::path& file, const std::st
     throw InputError(fmt::format("{}: has no numeric data set '{}'. h5ls -r lists what it has.", file.string(), name));
   }
   return values;
+}
+
+std::vector<SeriesHeader> list_series(const std::filesystem::path& file) {
+  const auto add = [](hid_t root, const char* name, const H5L_info_t* /*link*/, void* found) -> herr_t {
+    const Id<H5Dclose> set(H5Dopen2(root, name, H5P_DEFAULT));
+    if (set.get() < 0) return 0;  // a group
+    const Id<H5Sclose> space(H5Dget_space(set.get()));
+    std::array<hsize_t, H5S_MAX_RANK> shape{};
+    const int dimensions = H5Sget_simple_extent_dims(space.get(), shape.data(), nullptr);
+    static_cast<std::vector<SeriesHeader>*>(found)->push_back({std::string("/") + name, dimensions > 1 ? shape[1] : 1});
+    return 0;
+  };
+  std::vector<SeriesHeader> headers;
+  if (H5Lvisit(open_to_read(file).get(), H5_INDEX_NAME, H5_ITER_INC, add, &headers) < 0) {
+    throw InputError(fmt::format("{}: is damaged. Name a file that dpo_hpc wrote.", file.string()));
+  }
+  return headers;
 }
 
 std::int64_t read_attribute(const std::filesystem::path& file, const std::string& name) {

@@ -32,6 +32,12 @@ class Hdf5Writer {
 
 /// A numeric data set, flattened. Throws InputError if the file or the data set cannot be read.
 std::vector<double> read_series(const std::filesystem::path& file, const std::string& name);
+struct SeriesHeader {
+  std::string name;         ///< such as "/train/loss"
+  std::size_t columns = 1;  ///< of a table
+};
+/// Every data set, in alphabetical order. Throws InputError likewise.
+std::vector<SeriesHeader> list_series(const std::filesystem::path& file);
 /// An integer attribute of the root group. Throws InputError likewise.
 std::int64_t read_attribute(const std::filesystem::path& file, const std::string& name);
 

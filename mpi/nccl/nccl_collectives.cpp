@@ -7,6 +7,7 @@
 
 #include "kernels/handle.hpp"
 #include "mpi/collectives.hpp"
+#include "mpi/watchdog.hpp"
 
 namespace dpo {
 namespace {
@@ -42,6 +43,7 @@ class NcclCollectives final : public Collectives {
   void all_gather(Group group, const Tensor& whole, Stream stream) override {
     const int ranks = size_of(group, world_);
     if (ranks == 1) return;
+    Watchdog::count_exchange();
     const std::int64_t shard = whole.bytes() / ranks;
     check(ncclAllGather(whole.data + rank_in(group, world_) * shard, whole.data, shard, ncclUint8,
                         ranks == world_.size() ? all_.get() : node_.get(), native(stream)),
@@ -50,6 +52,7 @@ class NcclCollectives final : public Collectives {
 
   void reduce_scatter(const Tensor& whole, Stream stream) override {
     if (world_.size() == 1) return;
+    Watchdog::count_exchange();
     const std::int64_t shard = whole.rows / world_.size();
     check(ncclReduceScatter(whole.data, whole.row<float>(world_.rank() * shard), shard, ncclFloat32, ncclSum,
                             all_.get(), native(stream)),

@@ -11,6 +11,30 @@ namespace dpo {
 
 MetricsLog::MetricsLog(std::filesystem::path file) : file_(std::move(file)) {}
 
+void MetricsLog::restore(const std::filesystem::path& earlier) {
+  for (const SeriesHeader& header : list_series(earlier)) {
+    const std::size_t slash = header.name.find('/', 1);
+    const std::string group = header.name.substr(1, slash - 1);
+    const std::string name = header.name.substr(slash + 1);
+    std::vector<double> values = read_series(earlier, header.name);
+    if (group == "ranks") {
+      rank_tables_[name] = {header.columns, std::move(values)};
+    } else if (name == "step") {
+      groups_[group].steps.assign(values.begin(), values.end());
+    } else {
+      groups_[group].series[name] = std::move(values);
+    }
+  }
+}
+
+std::vector<std::pair<std::string, double>> MetricsLog::last(std::string_view group) const {
+  std::vector<std::pair<std::string, double>> values;
+  if (const auto log = groups_.find(std::string(group)); log != groups_.end()) {
+    for (const auto& series : log->second.series) values.emplace_back(series.first, series.second.back());
+  }
+  return values;
+}
+
 void MetricsLog::append(std::string_view group, std::int64_t step,
                         const std::vector<std::pair<std::string, double>>& values) {
   Group& log = groups_[std::string(group)];
@@ -22,12 +46,20 @@ void MetricsLog::append(std::string_view group, std::int64_t step,
 }
 
 void MetricsLog::append_ranks(std::string_view name, std::span<const double> by_rank) {
-  const auto table = rank_tables_.find(std::string(name));
-  if (by_rank.empty() || (table != rank_tables_.end() && table->second.ranks != by_rank.size())) {
-    throw std::invalid_argument(fmt::format("/ranks/{} cannot take a row of {} ranks", name, by_rank.size()));
+  if (by_rank.empty()) throw std::invalid_argument(fmt::format("/ranks/{} cannot take a row of no ranks", name));
+  const auto add_row = [](RankTable& table, std::span<const double> row) {
+    table.values.insert(table.values.end(), row.begin(), row.end());
+    table.values.insert(table.values.end(), table.ranks - row.size(), std::numeric_limits<double>::quiet_NaN());
+  };
+  RankTable& table = rank_tables_[std::string(name)];
+  if (table.ranks < by_rank.size()) {  // the run has resumed on more ranks
+    RankTable wider{by_rank.size()};
+    for (std::size_t at = 0; at < table.values.size(); at += table.ranks) {
+      add_row(wider, std::span(table.values).subspan(at, table.ranks));
+    }
+    table = std::move(wider);
   }
-  RankTable& rows = rank_tables_.try_emplace(std::string(name), RankTable{by_rank.size()}).first->second;
-  rows.values.insert(rows.values.end(), by_rank.begin(), by_rank.end());
+  add_row(table, by_rank);
 }
 
 void MetricsLog::flush() {

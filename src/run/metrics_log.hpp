@@ -20,9 +20,14 @@ class MetricsLog {
 
   explicit MetricsLog(std::filesystem::path file);
 
+  /// Takes up what an earlier log wrote to `earlier`. Call it before anything is appended.
+  void restore(const std::filesystem::path& earlier);
+  /// The values that were last appended to `group`; none if there are none.
+  [[nodiscard]] std::vector<std::pair<std::string, double>> last(std::string_view group) const;
+
   /// One element of `/GROUP/step` and of each `/GROUP/NAME`. A name that a step lacks is NaN there.
   void append(std::string_view group, std::int64_t step, const std::vector<std::pair<std::string, double>>& values);
-  /// One row of `/ranks/NAME`, which is [step, rank].
+  /// One row of `/ranks/NAME`, which is [step, rank]. A rank that a step did not have is NaN there.
   void append_ranks(std::string_view name, std::span<const double> by_rank);
   void flush();
 

@@ -34,7 +34,7 @@ TEST(MetricsLog, HasOneElementAStep) {
   log.append("eval", 3, {{"loss", 0.55}});
   log.append_ranks("seconds", Values{1, 2});
   log.append_ranks("seconds", Values{3, 4});
-  EXPECT_THROW(log.append_ranks("seconds", Values{5}), std::invalid_argument);
+  EXPECT_THROW(log.append_ranks("seconds", Values{}), std::invalid_argument);
   log.flush();
 
   EXPECT_EQ(read_attribute(file, "format_version"), MetricsLog::kFormatVersion);

@@ -1,0 +1,55 @@
+#include "mpi/stop.hpp"
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <csignal>
+
+namespace dpo {
+namespace {
+
+constexpr std::array kStopSignals = {SIGTERM, SIGUSR1, SIGINT};
+
+std::atomic<int> received = 0;
+std::atomic<int> unsaved = 0;
+const auto started = std::chrono::steady_clock::now();
+
+const char* name_of(int signal) { return signal == SIGTERM ? "SIGTERM" : signal == SIGINT ? "SIGINT" : "SIGUSR1"; }
+
+void note_signal(int signal) {
+  int none = 0;
+  received.compare_exchange_strong(none, signal);
+}
+
+}  // namespace
+
+void catch_stop_signals() {
+  for (const int signal : kStopSignals) {
+    struct sigaction action = {};
+    action.sa_handler = note_signal;
+    action.sa_flags = static_cast<int>(signal == SIGINT ? SA_RESTART | SA_RESETHAND : SA_RESTART);
+    sigaction(signal, &action, nullptr);
+  }
+  std::signal(SIGXFSZ, SIG_IGN);  // so that a limit on file size is reported as a full disk is
+}
+
+void release_stop_signals() {
+  for (const int signal : kStopSignals) std::signal(signal, SIG_DFL);
+  if (received != 0) std::raise(received);
+}
+
+UnsavedWork::UnsavedWork() { ++unsaved; }
+UnsavedWork::~UnsavedWork() { --unsaved; }
+
+const char* urgent_signal() { return unsaved == 0 && received != 0 ? name_of(received) : nullptr; }
+
+double seconds_running() { return std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count(); }
+
+void throw_if_stopped(const World& world, double max_seconds) {
+  constexpr int kOutOfTime = NSIG;
+  const bool is_late = max_seconds > 0 && seconds_running() >= max_seconds;
+  const auto cause = static_cast<int>(world.max(is_late ? kOutOfTime : received.load()));
+  if (cause != 0) throw Stopped(cause == kOutOfTime ? "max_time" : name_of(cause));
+}
+
+}  // namespace dpo

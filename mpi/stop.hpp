@@ -1,0 +1,42 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "mpi/world.hpp"
+
+namespace dpo {
+
+constexpr int kStoppedExitCode = 75;
+
+/// Thrown on all ranks at once: the job ends early, and running it again goes on from there.
+class Stopped : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// From now on SIGTERM, SIGUSR1 and SIGINT only ask for a stop. A second SIGINT ends the process.
+void catch_stop_signals();
+/// Undoes that, for a command with nothing to save. A signal that has already come takes effect now.
+void release_stop_signals();
+
+/// While one exists there is work to lose, and a signal is left for throw_if_stopped(). At any other time it ends the
+/// job at the next World::together(), or through the watchdog.
+class UnsavedWork {
+ public:
+  UnsavedWork();
+  ~UnsavedWork();
+  UnsavedWork(const UnsavedWork&) = delete;
+  UnsavedWork& operator=(const UnsavedWork&) = delete;
+};
+
+/// The name of the signal that has come to this rank, if nothing is unsaved. Else null.
+const char* urgent_signal();
+
+/// Seconds since the process started.
+double seconds_running();
+
+/// Collective. Throws Stopped if any rank has had a signal, or has run for `max_seconds` (0: no limit).
+void throw_if_stopped(const World& world, double max_seconds = 0);
+
+}  // namespace dpo
