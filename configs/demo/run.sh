@@ -5,12 +5,16 @@ cd "$(dirname "$0")/../.."
 program=${1:-build/dpo_hpc}
 config=configs/demo/run.yaml
 
-# `inspect` fetches only the tokenizer, so it tells quickly whether the model is to be had.
-if ! problem=$("$program" inspect --config "$config" 2>&1 >/dev/null); then
-  echo "$problem" >&2
-  [[ $problem == *'cannot be reached'* ]] || exit 2
+# The messages show as they come, and tell a Hub that is out of reach from any other refusal.
+log=$(mktemp)
+status=0
+"$program" download --config "$config" "${@:2}" 2>&1 >/dev/null | tee "$log" >&2 || status=$?
+messages=$(<"$log")
+rm "$log"
+if ((status != 0)); then
+  grep -qE 'cannot be reached|denies access|does not answer like a Hub' <<<"$messages" || exit "$status"
   config=configs/demo/tiny.yaml
-  echo "demo: there is no network and the model is not cached, so the bundled tiny model is trained instead." >&2
+  echo "demo: the model is not cached and the Hub is out of reach, so the bundled tiny model is trained instead." >&2
 fi
 
 # One core is too few for Open MPI's default of a slot a rank, and binding would give each rank a single core.
