@@ -19,9 +19,12 @@ enum class Loss : std::uint8_t {
   apo_down,
   discopop,
   sft,
-  sigmoid_norm
+  sigmoid_norm,
+  simpo,
+  orpo,
+  pair_sft  ///< `pref_ftx`: the chosen answer's own mean loss, where `sft` takes the mean over a group
 };
-constexpr int kLosses = 15;
+constexpr int kLosses = 18;
 
 enum class Divergence : std::uint8_t { reverse_kl, forward_kl, js_divergence, alpha_divergence };
 
@@ -29,9 +32,11 @@ struct Objective {
   double weights[kLosses] = {};  ///< by Loss; 0 leaves it out
   double beta = 0;
   double label_smoothing = 0;
+  double sigmoid_smoothing = 0;  ///< the label smoothing of `sigmoid` and `sigmoid_norm`
   Divergence divergence = Divergence::reverse_kl;
   double divergence_alpha = 0;
   double discopop_tau = 0;
+  double simpo_gamma = 0;
   double tail_weight = 1;  ///< of an answer's tokens past the other answer's length (`ld_alpha`)
   bool use_weighting = false;
 };

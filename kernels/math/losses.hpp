@@ -1,6 +1,6 @@
 #pragma once
 
-// TRL's preference losses. docs/losses.md has the formulas.
+// The preference losses: TRL's, then LLaMA-Factory's. docs/losses.md has the formulas.
 
 #include "kernels/math/dual.hpp"
 #include "kernels/objective.hpp"
@@ -77,7 +77,7 @@ class PairLosses {
   /// All but `sft`, which does not go through the weighted log-probabilities.
   [[nodiscard]] DPO_HOST_DEVICE Dual of(Loss loss) const {
     switch (loss) {
-      case Loss::sigmoid: return -log_logistic(margin_);
+      case Loss::sigmoid: return smoothed(margin_, objective_.sigmoid_smoothing);
       case Loss::hinge: return margin_.value >= 1 ? Dual(0) : 1 - margin_;
       case Loss::ipo: return square(per_token_difference() - 0.5 / beta_);
       case Loss::exo_pair: return exo_side(margin_, 1 - smoothing_) + exo_side(-margin_, smoothing_);
@@ -90,7 +90,10 @@ class PairLosses {
       case Loss::apo_zero: return 1 - logistic(beta_ * chosen_ratio_) + logistic(beta_ * rejected_ratio_);
       case Loss::apo_down: return logistic(beta_ * chosen_ratio_) + 1 - logistic(margin_);
       case Loss::discopop: return discopop();
-      case Loss::sigmoid_norm: return -log_logistic(beta_ * per_token_difference());
+      case Loss::sigmoid_norm: return smoothed(beta_ * per_token_difference(), objective_.sigmoid_smoothing);
+      case Loss::simpo: return simpo();
+      case Loss::orpo: return orpo();
+      case Loss::pair_sft: return -chosen_mean();
       case Loss::sft: break;
     }
     return 0;
@@ -113,8 +116,29 @@ class PairLosses {
     const Dual mix = logistic(margin_ / objective_.discopop_tau);
     return -log_logistic(margin_) * (1 - mix) + exponential(-margin_) * mix;
   }
+  DPO_HOST_DEVICE static Dual smoothed(const Dual& margin, double flipped) {
+    return -(1 - flipped) * log_logistic(margin) - flipped * log_logistic(-margin);
+  }
   [[nodiscard]] DPO_HOST_DEVICE Dual smoothed(const Dual& difference) const {
-    return -(1 - smoothing_) * log_logistic(beta_ * difference) - smoothing_ * log_logistic(-beta_ * difference);
+    return smoothed(beta_ * difference, smoothing_);
+  }
+
+  [[nodiscard]] DPO_HOST_DEVICE Dual chosen_mean() const {
+    return Dual(pair_.chosen.logp, 1, 0) / divisor(pair_.chosen);
+  }
+  [[nodiscard]] DPO_HOST_DEVICE Dual rejected_mean() const {
+    return Dual(pair_.rejected.logp, 0, 1) / divisor(pair_.rejected);
+  }
+  [[nodiscard]] DPO_HOST_DEVICE Dual simpo() const {
+    return smoothed(beta_ * (chosen_mean() - rejected_mean()) - objective_.simpo_gamma, smoothing_);
+  }
+  /// An answer that float32 rounds to certain would have infinite odds.
+  DPO_HOST_DEVICE static Dual log_odds(const Dual& logp) {
+    const double below_zero = fmin(logp.value, -1e-7);
+    return logp.through(below_zero - log(-expm1(below_zero)), -1 / expm1(below_zero));
+  }
+  [[nodiscard]] DPO_HOST_DEVICE Dual orpo() const {
+    return -chosen_mean() - beta_ * log_logistic(log_odds(chosen_mean()) - log_odds(rejected_mean()));
   }
 
   template <typename Key>

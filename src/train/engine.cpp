@@ -43,7 +43,8 @@ std::vector<PairResult> Engine::run(const Batch& batch, Task task, std::uint64_t
 void Engine::run_wave(const Wave& wave, const Batch& batch, Task task, const Dropout& dropout) {
   Backend& backend = cluster_.backend;
   const Tensor& pairs = wave.tables.pairs;
-  if (batch.reference == nullptr) {
+  const bool wants_reference = task == Task::score_reference || job_.reference_kind != ReferenceKind::none;
+  if (wants_reference && batch.reference == nullptr) {
     const ProfilerRange range(backend, "reference");
     Decoder& decoder = reference_decoder_ ? *reference_decoder_ : decoder_;
     backend.sum_answers(pairs, decoder.score(wave, models_.reference()), objective_, true);
@@ -69,6 +70,10 @@ std::vector<PairResult> Engine::share_results(const Batch& batch) {
     if (const auto found = mine.find(batch.indices[place]); found != mine.end()) results[place] = found->second;
   }
   cluster_.world.sum({reinterpret_cast<double*>(results.data()), results.size() * sizeof(PairResult) / sizeof(double)});
+  if (job_.reference_kind != ReferenceKind::none) return results;
+  for (PairResult& pair : results) {
+    for (AnswerResult* answer : {&pair.chosen, &pair.rejected}) answer->reward_tokens = answer->tokens;
+  }
   return results;
 }
 

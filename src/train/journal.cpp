@@ -66,6 +66,7 @@ void Journal::add_step(std::int64_t step, const StepRecord& record, double secon
 
 void Journal::check_first_step(const StepRecord& record, double loss) {
   const Job& job = assignment_.job;
+  if (job.reference_kind == ReferenceKind::none) return;
   const bool is_dropping = job.dropout > 0 && !job.policy.adapter_folder.empty();
   if (!assignment_.options.ref_model_name_or_path.empty() || is_dropping) return;
   double gaps = 0, sizes = 0;

@@ -15,8 +15,8 @@ Metrics summarize(std::span<const PairResult> results, double beta) {
   const double chosen_tokens = sum([](Pair pair) { return pair.chosen.tokens; });
   const double rejected_tokens = sum([](Pair pair) { return pair.rejected.tokens; });
   return {{"loss", mean([](Pair pair) { return pair.loss; })},
-          {"rewards/chosen", beta * mean([](Pair pair) { return pair.chosen.log_ratio(); })},
-          {"rewards/rejected", beta * mean([](Pair pair) { return pair.rejected.log_ratio(); })},
+          {"rewards/chosen", beta * mean([](Pair pair) { return pair.chosen.reward(); })},
+          {"rewards/rejected", beta * mean([](Pair pair) { return pair.rejected.reward(); })},
           {"rewards/margins", mean([&](Pair pair) { return pair.margin(beta); })},
           {"rewards/accuracies", mean([&](Pair pair) { return pair.margin(beta) > 0 ? 1 : 0; })},
           {"logps/chosen", mean([](Pair pair) { return pair.chosen.logp; })},

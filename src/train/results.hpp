@@ -17,15 +17,17 @@ struct AnswerResult {
   double entropy = 0;
   double mean_logit = 0;
   double likeliest = 0;
+  double reward_tokens = 0;  ///< without a reference, the reward is the mean over this many tokens
 
   [[nodiscard]] double log_ratio() const { return logp - reference_logp; }
+  [[nodiscard]] double reward() const { return reward_tokens > 0 ? logp / reward_tokens : log_ratio(); }
 };
 
 struct PairResult {
   AnswerResult chosen, rejected;
   double loss = 0;
 
-  [[nodiscard]] double margin(double beta) const { return beta * (chosen.log_ratio() - rejected.log_ratio()); }
+  [[nodiscard]] double margin(double beta) const { return beta * (chosen.reward() - rejected.reward()); }
 };
 
 /// The reference's logp of the chosen and the rejected answer, by pair.

@@ -17,8 +17,9 @@ namespace fs = std::filesystem;
 
 /// In the order of their enumerations.
 constexpr std::array<std::string_view, kLosses> kLossNames = {
-    "sigmoid", "hinge",        "ipo",      "exo_pair", "nca_pair", "robust", "bco_pair",    "sppo_hard",
-    "aot",     "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft",    "sigmoid_norm"};
+    "sigmoid",  "hinge",     "ipo",          "exo_pair",     "nca_pair", "robust",
+    "bco_pair", "sppo_hard", "aot",          "aot_unpaired", "apo_zero", "apo_down",
+    "discopop", "sft",       "sigmoid_norm", "simpo",        "orpo",     "pair_sft"};
 constexpr std::array<std::string_view, 4> kDivergenceNames = {"reverse_kl", "forward_kl", "js_divergence",
                                                               "alpha_divergence"};
 
@@ -46,6 +47,11 @@ Format asked_format(const Options& options) {
 
 void check_gpu_sizes(const ModelSpec& model) {
   const Architecture& sizes = model.architecture;
+  if (sizes.head_width % 16 == 0 && sizes.rotated_columns() % 16 != 0) {
+    throw InputError(fmt::format(
+        "{}: on a GPU, RoPE must rotate a multiple of 16 columns of a head, and here it rotates {}. Set device: cpu.",
+        (model.folder / "config.json").string(), sizes.rotated_columns()));
+  }
   if (sizes.width % 8 == 0 && sizes.mlp_width % 8 == 0 && sizes.head_width % 16 == 0 && sizes.head_width <= 256) return;
   throw InputError(
       fmt::format("{}: on a GPU, hidden_size and intermediate_size must be multiples of 8, and head_dim a "
@@ -103,6 +109,12 @@ void Setup::add_adapter(ModelSpec& policy, bool trains) {
 }
 
 void Setup::add_reference(Job& job) const {
+  if (!uses_reference(options_)) {
+    job.reference = job.policy;  // never loaded
+    job.reference.adapter.reset();
+    job.reference.adapter_folder.clear();
+    return;
+  }
   const bool is_other = !options_.ref_model_name_or_path.empty();
   ModelSpec& reference = job.reference;
   reference = is_other ? read_model(options_.ref_model_name_or_path) : job.policy;
@@ -175,7 +187,7 @@ Job Setup::job_after(const fs::path& folder, const Hardware& hardware) {
     after.policy.adapter = read_adapter(folder, after.policy.architecture);
   } else {
     after.policy = read_model(folder);
-    after.reference_kind = ReferenceKind::own_copy;
+    if (uses_reference(options_)) after.reference_kind = ReferenceKind::own_copy;
   }
   return after;
 }
@@ -209,15 +221,18 @@ Sources Setup::open(Job& job) const {
 Objective objective_of(const Options& options) {
   Objective objective{.beta = options.beta,
                       .label_smoothing = options.label_smoothing,
+                      .sigmoid_smoothing = options.smooth_sigmoid ? options.label_smoothing : 0,
                       .divergence = static_cast<Divergence>(index_in(kDivergenceNames, options.f_divergence_type)),
                       .divergence_alpha = options.f_alpha_divergence_coef,
                       .discopop_tau = options.discopop_tau,
+                      .simpo_gamma = options.simpo_gamma,
                       .tail_weight = options.ld_alpha.value_or(1),
                       .use_weighting = options.use_weighting};
   for (std::size_t i = 0; i < options.loss_type.size(); ++i) {
     objective.weights[index_in(kLossNames, options.loss_type[i])] +=
         options.loss_weights.empty() ? 1 : options.loss_weights[i];
   }
+  objective.weights[static_cast<int>(Loss::pair_sft)] = options.pref_ftx;
   return objective;
 }
 

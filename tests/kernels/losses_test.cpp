@@ -1,0 +1,148 @@
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "kernels/backend.hpp"
+
+namespace dpo {
+namespace {
+
+using Pairs = std::vector<PairState>;
+
+constexpr int kGroup = 4;
+constexpr int kMostTokens = 6;
+
+Objective only(Loss loss) {
+  Objective objective{.beta = 0.3,
+                      .label_smoothing = 0.15,
+                      .sigmoid_smoothing = 0.1,
+                      .divergence_alpha = 0.4,
+                      .discopop_tau = 0.2,
+                      .simpo_gamma = 0.5};
+  objective.weights[static_cast<int>(loss)] = 1;
+  return objective;
+}
+
+/// One group of pairs, with answers of different lengths.
+Pairs seeded_pairs() {
+  std::mt19937 random(7);
+  std::uniform_real_distribution<double> near(-1.5, 1.5);
+  Pairs pairs(kGroup);
+  int token = 0;
+  for (PairState& pair : pairs) {
+    for (AnswerState* answer : {&pair.chosen, &pair.rejected}) {
+      answer->begin = token;
+      answer->end = token += 1 + static_cast<int>(random() % kMostTokens);
+      answer->logp = answer->plain_logp = -2.0 * (answer->end - answer->begin) + near(random);
+      answer->reference_logp = answer->logp + near(random);
+    }
+    pair.group_end = kGroup;
+    pair.sft_scale = 0.3;
+  }
+  return pairs;
+}
+
+struct Outcome {
+  double loss = 0;  ///< summed over the pairs
+  std::vector<float> slopes;
+};
+
+Outcome run(Pairs pairs, const Objective& objective) {
+  static const auto backend = make_portable_backend(1);
+  Outcome outcome{.slopes = std::vector<float>(pairs.back().rejected.end)};
+  const auto bytes = static_cast<std::int64_t>(pairs.size() * sizeof(PairState));
+  backend->preference_loss(Tensor::dense(pairs.data(), DType::uint8, bytes),
+                           Tensor::dense(outcome.slopes.data(), DType::float32, std::ssize(outcome.slopes)), objective,
+                           1);
+  for (const PairState& pair : pairs) outcome.loss += pair.loss;
+  return outcome;
+}
+
+void expect_slopes_of_the_loss(const Objective& objective) {
+  constexpr double kStep = 1e-6;
+  const Pairs pairs = seeded_pairs();
+  const std::vector<float> slopes = run(pairs, objective).slopes;
+  EXPECT_GT(std::inner_product(slopes.begin(), slopes.end(), slopes.begin(), 0.0), 0);
+  for (int index = 0; index < kGroup; ++index) {
+    for (const auto side : {&PairState::chosen, &PairState::rejected}) {
+      const AnswerState& answer = pairs[index].*side;
+      const int shorter = std::min(pairs[index].chosen.end - pairs[index].chosen.begin,
+                                   pairs[index].rejected.end - pairs[index].rejected.begin);
+      for (int token = answer.begin; token < answer.end; ++token) {
+        const auto loss_after = [&](double step) {
+          Pairs moved = pairs;
+          (moved[index].*side).logp += step * (token - answer.begin < shorter ? 1 : objective.tail_weight);
+          (moved[index].*side).plain_logp += step;
+          return run(moved, objective).loss;
+        };
+        const double expected = (loss_after(kStep) - loss_after(-kStep)) / (2 * kStep);
+        EXPECT_NEAR(slopes[token], expected, 1e-6 * (1 + std::abs(expected))) << "token " << token;
+      }
+    }
+  }
+}
+
+Pairs one_pair(double chosen, int chosen_tokens, double rejected, int rejected_tokens, double reference = 0) {
+  return {{.chosen = {0, chosen_tokens, reference, chosen, chosen},
+           .rejected = {chosen_tokens, chosen_tokens + rejected_tokens, reference, rejected, rejected},
+           .group_end = 1}};
+}
+
+double softplus(double x) { return std::log1p(std::exp(x)); }
+
+TEST(Losses, EveryLossAndDivergenceHasTheSlopesOfItsValue) {
+  for (int loss = 0; loss < kLosses; ++loss) {
+    for (const Divergence divergence :
+         {Divergence::reverse_kl, Divergence::forward_kl, Divergence::js_divergence, Divergence::alpha_divergence}) {
+      SCOPED_TRACE(testing::Message() << "loss " << loss << ", divergence " << static_cast<int>(divergence));
+      Objective objective = only(static_cast<Loss>(loss));
+      objective.divergence = divergence;
+      expect_slopes_of_the_loss(objective);
+    }
+  }
+}
+
+TEST(Losses, AWeightedMixWithADiscountedTailHasTheSlopesOfItsValue) {
+  Objective objective = only(Loss::sigmoid);
+  objective.tail_weight = 0.25;
+  for (int loss = 0; loss < kLosses; ++loss) objective.weights[loss] = 0.1 * (loss + 1);
+  expect_slopes_of_the_loss(objective);
+}
+
+TEST(Losses, TheAddedLossesFollowTheirFormulas) {
+  const Pairs pair = one_pair(-2, 2, -9, 3, -4);  // mean log-probabilities of -1 and -3
+  const auto odds = [](double logp) { return std::exp(logp) / (1 - std::exp(logp)); };
+  const auto smoothed = [](double margin, double flipped) {
+    return (1 - flipped) * softplus(-margin) + flipped * softplus(margin);
+  };
+  EXPECT_NEAR(run(pair, only(Loss::sigmoid)).loss, smoothed(0.3 * 7, 0.1), 1e-12);
+  EXPECT_NEAR(run(pair, only(Loss::sigmoid_norm)).loss, smoothed(0.3 * (1 + 5.0 / 3), 0.1), 1e-12);
+  EXPECT_NEAR(run(pair, only(Loss::simpo)).loss, smoothed(0.3 * 2 - 0.5, 0.15), 1e-12);
+  EXPECT_NEAR(run(pair, only(Loss::orpo)).loss, 1 + 0.3 * std::log1p(odds(-3) / odds(-1)), 1e-12);
+  EXPECT_NEAR(run(pair, only(Loss::pair_sft)).loss, 1, 1e-12);
+}
+
+TEST(Losses, HugeMarginsGiveAFiniteLossAndGradient) {
+  Objective objective = only(Loss::sigmoid);
+  objective.beta = 1;
+  objective.sigmoid_smoothing = 0;
+  const Outcome right = run(one_pair(-1, 1, -10'001, 1), objective);
+  EXPECT_EQ(right.loss, 0);
+  EXPECT_EQ(right.slopes, (std::vector<float>{0, 0}));
+  const Outcome wrong = run(one_pair(-10'001, 1, -1, 1), objective);
+  EXPECT_EQ(wrong.loss, 10'000);
+  EXPECT_EQ(wrong.slopes, (std::vector<float>{-1, 1}));
+}
+
+TEST(Losses, OrpoIsFiniteForACertainAnswer) {
+  for (const Pairs& pair : {one_pair(0, 1, -3, 1), one_pair(-3, 1, 0, 1), one_pair(-10'000, 1, -10'000, 1)}) {
+    const Outcome outcome = run(pair, only(Loss::orpo));
+    EXPECT_TRUE(std::isfinite(outcome.loss + outcome.slopes[0] + outcome.slopes[1]));
+  }
+}
+
+}  // namespace
+}  // namespace dpo
