@@ -38,6 +38,7 @@ struct Norm {
   Tensor weight;       ///< [width]
   Tensor inverse_rms;  ///< float32 [rows, runs]; written going forward
   float epsilon = 0;
+  float weight_offset = 0;  ///< added to each weight
 };
 
 /// Rotary positions, and the copy of a shared prompt's rows into both of its sequences.
@@ -46,8 +47,9 @@ struct Rotation {
   Tensor spread;     ///< [attention rows, qkv_width]
   Tensor positions;  ///< int32 [tokens]
   Tensor copies;     ///< int32 [tokens, 2]: rows of `spread`, the second or -1
-  Tensor table;      ///< float32 [positions, head_width]: cosines, then sines
+  Tensor table;      ///< float32 [positions, rotated columns of a head]: cosines, then sines
   std::int64_t rotated_heads = 0;
+  std::int64_t unrotated_columns = 0;  ///< at the end of each head
 };
 
 /// Where a LoRA adapter goes in the margins of a frozen matrix: [W B; A 0].
@@ -122,7 +124,11 @@ class Backend : public Device {
   /// out[i] = the sum of input[j] for each j >= 0 in row i of the int32 `sources`.
   virtual void gather_rows(const Tensor& out, const Tensor& input, const Tensor& sources) = 0;
   /// table[ids[i]] += input[i], in float32 and in a fixed order. `order` lists the rows, sorted by id.
-  virtual void scatter_add_rows(const Tensor& table, const Tensor& input, const Tensor& ids, const Tensor& order) = 0;
+  /// Row `skipped_id` of the table (-1 is none) gets nothing.
+  virtual void scatter_add_rows(const Tensor& table, const Tensor& input, const Tensor& ids, const Tensor& order,
+                                std::int64_t skipped_id) = 0;
+  /// out = scale * input + addend (optional).
+  virtual void scale_add(const Tensor& out, float scale, const Tensor& input, const Tensor& addend) = 0;
   virtual void scale_rows(const Tensor& out, const Tensor& input, const Tensor& float_scales) = 0;
   virtual void rotate(const Rotation& rotation) = 0;
   /// From gradients in `spread` to gradients in `packed`.
@@ -130,6 +136,9 @@ class Backend : public Device {
   virtual void swiglu(const Tensor& out, const Tensor& gate_up) = 0;
   /// Replaces `gate_up` with its gradient.
   virtual void swiglu_backward(const Tensor& gate_up, const Tensor& d_out) = 0;
+  /// The same two, with the tanh form of GELU on the gate.
+  virtual void geglu(const Tensor& out, const Tensor& gate_up) = 0;
+  virtual void geglu_backward(const Tensor& gate_up, const Tensor& d_out) = 0;
   /// out = the masked input + addend (optional).
   virtual void drop(const Tensor& out, const Tensor& input, const Tensor& addend, const Dropout& dropout) = 0;
   virtual void place_adapter(const AdapterPlacement& placement) = 0;

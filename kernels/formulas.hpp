@@ -22,8 +22,12 @@ class Formulas : public Backend {
   void gather_rows(const Tensor& out, const Tensor& input, const Tensor& sources) override {
     over_runs<math::GatherRows>("gather_rows", out, out, input, sources);
   }
-  void scatter_add_rows(const Tensor& table, const Tensor& input, const Tensor& ids, const Tensor& order) override {
-    over_runs<math::ScatterAddRows>("scatter_add_rows", input, table, input, ids, order);
+  void scatter_add_rows(const Tensor& table, const Tensor& input, const Tensor& ids, const Tensor& order,
+                        std::int64_t skipped_id) override {
+    over_runs<math::ScatterAddRows>("scatter_add_rows", input, table, input, ids, order, skipped_id);
+  }
+  void scale_add(const Tensor& out, float scale, const Tensor& input, const Tensor& addend) override {
+    over_runs<math::ScaleAdd>("scale_add", out, out, input, addend, scale);
   }
   void scale_rows(const Tensor& out, const Tensor& input, const Tensor& float_scales) override {
     over_runs<math::ScaleRows>("scale_rows", out, out, input, float_scales);
@@ -37,6 +41,10 @@ class Formulas : public Backend {
   }
   void swiglu_backward(const Tensor& gate_up, const Tensor& d_out) override {
     over_runs<math::SwigluBackward>("swiglu_backward", d_out, gate_up, d_out);
+  }
+  void geglu(const Tensor& out, const Tensor& gate_up) override { over_runs<math::Geglu>("geglu", out, out, gate_up); }
+  void geglu_backward(const Tensor& gate_up, const Tensor& d_out) override {
+    over_runs<math::GegluBackward>("geglu_backward", d_out, gate_up, d_out);
   }
   void drop(const Tensor& out, const Tensor& input, const Tensor& addend, const Dropout& dropout) override {
     over_runs<math::Drop>("drop", out, out, input, addend, dropout);

@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kThreads) normalize_kernel(Norm norm, Tensor o
   for (int at = run.lane * kWidth; at < run.width; at += Team * kWidth) {
     auto values = load<kWidth>(input + at);
     const auto weight = load<kWidth>(norm.weight.row<T>() + at);
-    for (int i = 0; i < kWidth; ++i) values.at[i] *= inverse * weight.at[i];
+    for (int i = 0; i < kWidth; ++i) values.at[i] *= inverse * (weight.at[i] + norm.weight_offset);
     store(out.row<T>(run.row) + run.first + at, values);
   }
 }
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kThreads)
     const auto values = load<kWidth>(input + at);
     const auto slope = load<kWidth>(slopes + at);
     const auto weight = load<kWidth>(norm.weight.row<T>() + at);
-    for (int i = 0; i < kWidth; ++i) along += slope.at[i] * weight.at[i] * values.at[i];
+    for (int i = 0; i < kWidth; ++i) along += slope.at[i] * (weight.at[i] + norm.weight_offset) * values.at[i];
   }
   const float inverse = norm.inverse_rms.row<float>(run.row)[run.index];
   along = across<Team>(along) * inverse * inverse / run.width;
@@ -73,7 +73,8 @@ __global__ void __launch_bounds__(kThreads)
     const auto values = load<kWidth>(input + at);
     const auto slope = load<kWidth>(slopes + at);
     const auto weight = load<kWidth>(norm.weight.row<T>() + at);
-    for (int i = 0; i < kWidth; ++i) sum.at[i] += inverse * (slope.at[i] * weight.at[i] - along * values.at[i]);
+    for (int i = 0; i < kWidth; ++i)
+      sum.at[i] += inverse * (slope.at[i] * (weight.at[i] + norm.weight_offset) - along * values.at[i]);
     store(d_input.row<T>(run.row) + run.first + at, sum);
   }
 }

@@ -28,12 +28,13 @@ struct GatherRows {
 template <typename T, int Width>
 struct ScatterAddRows {
   Tensor table, input, ids, order;
+  std::int64_t skipped_id;
 
   DPO_HOST_DEVICE void operator()(std::int64_t place, std::int64_t run) const {
     const auto* id_of = ids.row<std::int32_t>();
     const auto* rows = order.row<std::int32_t>();
     const std::int32_t id = id_of[rows[place]];
-    if (place > 0 && id_of[rows[place - 1]] == id) return;
+    if (id == skipped_id || (place > 0 && id_of[rows[place - 1]] == id)) return;
     auto sum = load<Width>(table.row<float>(id) + run * Width);
     for (; place < order.rows && id_of[rows[place]] == id; ++place) {
       const auto values = load<Width>(input.row<T>(rows[place]) + run * Width);
@@ -54,16 +55,33 @@ struct ScaleRows {
   }
 };
 
-/// Runs count through the first half of each head; the second half holds their partners.
+template <typename T, int Width>
+struct ScaleAdd {
+  Tensor out, input, addend;
+  float scale;
+
+  DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t run) const {
+    const auto values = load<Width>(input.row<T>(row) + run * Width);
+    auto sum = addend.data ? load<Width>(addend.row<T>(row) + run * Width) : Floats<Width>{};
+    for (int i = 0; i < Width; ++i) sum.at[i] += scale * values.at[i];
+    store(out.row<T>(row) + run * Width, sum);
+  }
+};
+
+/// Runs count through the first half of a head's rotated columns, and then of the others. The second halves hold their
+/// partners.
 template <typename T, int Width, bool Backward>
 struct Rotate {
   Rotation rotation;
 
   DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t run) const {
-    const int half = static_cast<int>(rotation.table.columns / 2);
-    const int head = static_cast<int>(run * Width) / half;
-    const int within = static_cast<int>(run * Width) - head * half;
-    const int column = 2 * head * half + within;
+    const int rotated_half = static_cast<int>(rotation.table.columns / 2);
+    const int head_half = rotated_half + static_cast<int>(rotation.unrotated_columns / 2);
+    const int head = static_cast<int>(run * Width) / head_half;
+    const int within = static_cast<int>(run * Width) - head * head_half;
+    const bool rotates = within < rotated_half;
+    const int half = rotates ? rotated_half : head_half - rotated_half;
+    const int column = 2 * head * head_half + within + (rotates ? 0 : rotated_half);
     const std::int32_t* copies = rotation.copies.row<std::int32_t>(row);
     T* packed = rotation.packed.row<T>(row) + column;
     T* first_copy = rotation.spread.row<T>(copies[0]) + column;
@@ -80,7 +98,7 @@ struct Rotate {
         high.at[i] += more_high.at[i];
       }
     }
-    if (head < rotation.rotated_heads) {
+    if (rotates && head < rotation.rotated_heads) {
       const float* angles = rotation.table.row<float>(*rotation.positions.row<std::int32_t>(row)) + within;
       const auto cosines = load<Width>(angles);
       const auto sines = load<Width>(angles + half);
@@ -109,21 +127,35 @@ DPO_HOST_DEVICE float sigmoid(float value) {
 #endif
 }
 
-template <typename T, int Width>
-struct Swiglu {
+/// A gate's activation is x * sigmoid(inner(x)); `slope` is the derivative of `inner`.
+struct Silu {
+  static DPO_HOST_DEVICE float inner(float x) { return x; }
+  static DPO_HOST_DEVICE float slope(float /*x*/) { return 1; }
+};
+
+/// The tanh form, since 1 + tanh(u) = 2 sigmoid(2 u).
+struct Gelu {
+  static constexpr float kGain = 1.5957691216F;  // 2 sqrt(2 / pi)
+  static constexpr float kCubic = 0.044715F;
+  static DPO_HOST_DEVICE float inner(float x) { return kGain * x * (1 + kCubic * x * x); }
+  static DPO_HOST_DEVICE float slope(float x) { return kGain * (1 + 3 * kCubic * x * x); }
+};
+
+template <typename T, int Width, typename Gate>
+struct Gated {
   Tensor out, gate_up;
 
   DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t run) const {
     const T* gates = gate_up.row<T>(row) + run * Width;
     const auto gate = load<Width>(gates);
     auto up = load<Width>(gates + out.columns);
-    for (int i = 0; i < Width; ++i) up.at[i] *= gate.at[i] * sigmoid(gate.at[i]);
+    for (int i = 0; i < Width; ++i) up.at[i] *= gate.at[i] * sigmoid(Gate::inner(gate.at[i]));
     store(out.row<T>(row) + run * Width, up);
   }
 };
 
-template <typename T, int Width>
-struct SwigluBackward {
+template <typename T, int Width, typename Gate>
+struct GatedBackward {
   Tensor gate_up, d_out;
 
   DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t run) const {
@@ -132,8 +164,9 @@ struct SwigluBackward {
     auto up = load<Width>(gates + d_out.columns);
     const auto slope = load<Width>(d_out.row<T>(row) + run * Width);
     for (int i = 0; i < Width; ++i) {
-      const float open = sigmoid(gate.at[i]);
-      const float d_gate = slope.at[i] * up.at[i] * open * (1.0F + gate.at[i] * (1.0F - open));
+      const float open = sigmoid(Gate::inner(gate.at[i]));
+      const float d_gate =
+          slope.at[i] * up.at[i] * open * (1.0F + gate.at[i] * Gate::slope(gate.at[i]) * (1.0F - open));
       up.at[i] = slope.at[i] * gate.at[i] * open;
       gate.at[i] = d_gate;
     }
@@ -141,6 +174,15 @@ struct SwigluBackward {
     store(gates + d_out.columns, up);
   }
 };
+
+template <typename T, int Width>
+using Swiglu = Gated<T, Width, Silu>;
+template <typename T, int Width>
+using SwigluBackward = GatedBackward<T, Width, Silu>;
+template <typename T, int Width>
+using Geglu = Gated<T, Width, Gelu>;
+template <typename T, int Width>
+using GegluBackward = GatedBackward<T, Width, Gelu>;
 
 template <typename T, int Width>
 struct Drop {

@@ -23,7 +23,8 @@ inline void normalize(const Launcher& launcher, const Norm& norm, const Tensor& 
       const float inverse = 1 / std::sqrt(squares / static_cast<float>(width) + norm.epsilon);
       norm.inverse_rms.row<float>(row)[run] = inverse;
       float* result = out.row<float>(row) + run * width;
-      for (std::int64_t i = 0; i < width; ++i) result[i] = input[i] * inverse * norm.weight.row<float>()[i];
+      for (std::int64_t i = 0; i < width; ++i)
+        result[i] = input[i] * inverse * (norm.weight.row<float>()[i] + norm.weight_offset);
     }
   });
 }
@@ -60,11 +61,12 @@ inline void normalize_backward(const Launcher& launcher, const Norm& norm, const
       const float inverse = norm.inverse_rms.row<float>(row)[first / width];
       float along = 0;
 #pragma omp simd reduction(+ : along)
-      for (std::int64_t i = 0; i < width; ++i) along += slope[i] * weight[i] * input[i];
+      for (std::int64_t i = 0; i < width; ++i) along += slope[i] * (weight[i] + norm.weight_offset) * input[i];
       along *= inverse * inverse / static_cast<float>(width);
       for (std::int64_t i = 0; i < width; ++i) {
         d_input.row<float>(row)[first + i] =
-            inverse * (slope[i] * weight[i] - along * input[i]) + (addend ? addend.row<float>(row)[first + i] : 0);
+            inverse * (slope[i] * (weight[i] + norm.weight_offset) - along * input[i]) +
+            (addend ? addend.row<float>(row)[first + i] : 0);
       }
     }
   });

@@ -52,7 +52,8 @@ void save_result(const Cluster& cluster, const Assignment& assignment, Trainer& 
     write_companions(options.output_dir, policy.folder, tokenizer, companions);
     const std::string& base = options.model_name_or_path;
     if (policy.adapter)
-      write_adapter_config(options.output_dir, *policy.adapter, fs::exists(base) ? fs::canonical(base).string() : base);
+      write_adapter_config(options.output_dir, policy.architecture, *policy.adapter,
+                           fs::exists(base) ? fs::canonical(base).string() : base);
   });
 }
 

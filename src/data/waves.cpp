@@ -129,7 +129,9 @@ Wave pack_wave(const WavePlan& plan, std::byte* host, std::byte* device) {
     packer.begin_chunk();
     for (const PairInWave& entry : pairs) {
       packer.add(entry);
-      chunk.size = chunk.size + extent_of(*entry.pair);
+      const Extent extent = extent_of(*entry.pair);
+      chunk.pairs.push_back({chunk.size.tokens, extent.tokens, std::ranges::max(sequence_lengths(*entry.pair)) + 1});
+      chunk.size = chunk.size + extent;
     }
     chunk.sequence_starts = wave.tables.sequence_starts.row_range(first_start, packer.starts_written() - first_start);
     if (chunk.size.tokens > 0) wave.chunks.push_back(chunk);

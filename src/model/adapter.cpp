@@ -10,6 +10,7 @@
 #include <functional>
 #include <memory>
 #include <nlohmann/json.hpp>
+#include <span>
 #include <string_view>
 
 #include "io/files.hpp"
@@ -26,10 +27,6 @@ using Names = std::vector<std::string>;
 using Selector = std::function<bool(const std::string&)>;
 
 constexpr std::int64_t kLargestRank = 1 << 16;
-
-constexpr std::array<std::string_view, kProjections> kModules{
-    "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj",
-    "mlp.gate_proj",    "mlp.up_proj",      "mlp.down_proj"};
 
 /// Keys that are honoured, or that cannot change what a saved adapter computes. Any other must be off: PEFT's variants
 /// are opt-in, so this also refuses those of later versions.
@@ -59,7 +56,21 @@ constexpr auto kAcceptedKeys = std::to_array<std::string_view>({"auto_mapping",
                                                                 "task_type",
                                                                 "use_rslora"});
 
-std::string_view short_name(int projection) { return kModules[projection].substr(kModules[projection].find('.') + 1); }
+/// The last part of a projection's name, unless another ends alike.
+std::string_view short_name(const TensorNames& names, std::string_view projection) {
+  const std::string_view ending = projection.substr(projection.find('.'));
+  const auto ends_alike = [&](std::string_view other) { return other.ends_with(ending); };
+  return std::ranges::count_if(names.projections, ends_alike) == 1 ? ending.substr(1) : projection;
+}
+
+/// Of those among `projections` that the family has.
+Names short_names(const TensorNames& names, std::span<const std::string_view> projections) {
+  Names found;
+  for (const std::string_view projection : projections) {
+    if (!projection.empty()) found.emplace_back(short_name(names, projection));
+  }
+  return found;
+}
 
 bool has_suffix(const std::string& module, const std::string& name) {
   return module == name || module.ends_with("." + name);
@@ -101,26 +112,39 @@ bool is_all_linear(std::string name) {
   return name == "all-linear";
 }
 
-Selector all_linear() { return by_suffixes(Names(kModules.begin(), kModules.end())); }
+Selector all_linear(const Architecture& architecture) {
+  return by_suffixes(short_names(architecture.names, architecture.names.projections));
+}
 
-/// PEFT's default for each supported family.
-Selector default_targets() { return by_suffixes({"q_proj", "v_proj"}); }
+/// Queries and values, as PEFT chooses for the families that it has a default for.
+Selector default_targets(const Architecture& architecture) {
+  const TensorNames& names = architecture.names;
+  return by_suffixes(short_names(names, std::array{names.of(Projection::q), names.of(Projection::v)}));
+}
 
 /// The modules that are not a layer's projections.
 Names other_modules(const Architecture& architecture) {
-  Names modules{"lm_head", "model.embed_tokens", "model.norm"};
-  Names parts{"self_attn", "mlp", "input_layernorm", "post_attention_layernorm"};
+  const TensorNames& names = architecture.names;
+  Names modules{"lm_head", std::string(names.embedding), std::string(names.final_norm)};
+  const auto parent_of = [&](Projection child) { return names.of(child).substr(0, names.of(child).find('.')); };
+  std::vector parts{parent_of(Projection::o), parent_of(Projection::down), names.attention_norm,
+                    names.mlp_norm,           names.attention_output_norm, names.mlp_output_norm};
   if (architecture.qk_norm) parts.insert(parts.end(), {"self_attn.q_norm", "self_attn.k_norm"});
   for (std::int64_t layer = 0; layer < architecture.layers; ++layer) {
-    for (const std::string& part : parts) modules.push_back(fmt::format("model.layers.{}.{}", layer, part));
+    for (const std::string_view part : parts) {
+      if (!part.empty()) modules.push_back(fmt::format("{}.{}.{}", names.layers, layer, part));
+    }
   }
   return modules;
 }
 
 Targets select(const Architecture& architecture, const Selector& is_meant) {
   Targets targets(architecture.layers);
-  for (std::int64_t layer = 0; layer < architecture.layers; ++layer) {
-    for (int p = 0; p < kProjections; ++p) targets[layer][p] = is_meant(module_name(layer, static_cast<Projection>(p)));
+  for (int p = 0; p < kProjections; ++p) {
+    if (architecture.names.projections[p].empty()) continue;
+    for (std::int64_t layer = 0; layer < architecture.layers; ++layer) {
+      targets[layer][p] = is_meant(module_name(architecture, layer, static_cast<Projection>(p)));
+    }
   }
   return targets;
 }
@@ -129,16 +153,16 @@ bool is_empty(const Targets& targets) { return targets == Targets(targets.size()
 
 Targets select_or_refuse(const Architecture& architecture, const Selector& is_meant, const std::string& place,
                          const Names& names) {
-  constexpr std::string_view kRemedy =
-      "Choose among q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj and down_proj, or all-linear.";
+  const std::string remedy =
+      fmt::format("Choose among {}, or all-linear.",
+                  fmt::join(short_names(architecture.names, architecture.names.projections), ", "));
   for (const std::string& module : other_modules(architecture)) {
-    if (is_meant(module))
-      throw InputError(fmt::format("{}: LoRA on '{}' is not supported. {}", place, module, kRemedy));
+    if (is_meant(module)) throw InputError(fmt::format("{}: LoRA on '{}' is not supported. {}", place, module, remedy));
   }
   Targets targets = select(architecture, is_meant);
   if (is_empty(targets)) {
     throw InputError(
-        fmt::format("{}: no module of the model matches '{}'. {}", place, fmt::join(names, "', '"), kRemedy));
+        fmt::format("{}: no module of the model matches '{}'. {}", place, fmt::join(names, "', '"), remedy));
   }
   return targets;
 }
@@ -150,18 +174,20 @@ Selector read_selector(const ConfigFile& config, const std::string& key) {
 }
 
 /// `layers_to_transform` narrows suffixes, but not a module that is named in full.
-Selector within_layers(const ConfigFile& config, const Selector& is_named) {
+Selector within_layers(const ConfigFile& config, std::string_view layers, const Selector& is_named) {
   Names prefixes;
   for (const std::int64_t layer : config.integers("layers_to_transform")) {
-    prefixes.push_back(fmt::format("model.layers.{}.", layer));
+    prefixes.push_back(fmt::format("{}.{}.", layers, layer));
   }
   if (prefixes.empty()) return is_named;
   if (config.is_text("target_modules")) {
     config.refuse("layers_to_transform", "and PEFT allows that only with a list of target_modules. Correct the file.");
   }
   const Names lists = config.texts("layers_pattern");
-  if (config.is_set("layers_pattern") && std::find(lists.begin(), lists.end(), "layers") == lists.end()) {
-    config.refuse("layers_pattern", "but this model's list of layers is called 'layers'. Use an adapter made for it.");
+  const std::string_view list = layers.substr(layers.find('.') + 1);
+  if (config.is_set("layers_pattern") && std::find(lists.begin(), lists.end(), list) == lists.end()) {
+    config.refuse("layers_pattern",
+                  fmt::format("but this model's list of layers is called '{}'. Use an adapter made for it.", list));
   }
   return [prefixes, is_named, names = config.texts("target_modules")](const std::string& module) {
     const auto holds_module = [&](const std::string& prefix) { return module.starts_with(prefix); };
@@ -174,9 +200,10 @@ Targets read_targets(const ConfigFile& config, const Architecture& architecture)
   const std::string key = "target_modules";
   const Names names = config.texts(key);
   const Selector is_named =
-      within_layers(config, names.empty()                                         ? default_targets()
-                            : config.is_text(key) && is_all_linear(names.front()) ? all_linear()
-                                                                                  : read_selector(config, key));
+      within_layers(config, architecture.names.layers,
+                    names.empty()                                         ? default_targets(architecture)
+                    : config.is_text(key) && is_all_linear(names.front()) ? all_linear(architecture)
+                                                                          : read_selector(config, key));
   const Selector is_excluded = read_selector(config, "exclude_modules");
   const auto is_meant = [&](const std::string& module) { return is_named(module) && !is_excluded(module); };
   return select_or_refuse(architecture, is_meant, config.place(key), names);
@@ -201,15 +228,15 @@ void refuse_variants(const ConfigFile& config) {
 }
 
 /// A projection's short name where every layer has it, and full names otherwise.
-Names target_names(const Targets& targets) {
+Names target_names(const Architecture& architecture, const Targets& targets) {
   Names names;
   for (int p = 0; p < kProjections; ++p) {
     if (std::all_of(targets.begin(), targets.end(), [&](const auto& layer) { return layer[p]; })) {
-      names.emplace_back(short_name(p));
+      names.emplace_back(short_name(architecture.names, architecture.names.projections[p]));
       continue;
     }
     for (std::int64_t layer = 0; layer < std::ssize(targets); ++layer) {
-      if (targets[layer][p]) names.push_back(module_name(layer, static_cast<Projection>(p)));
+      if (targets[layer][p]) names.push_back(module_name(architecture, layer, static_cast<Projection>(p)));
     }
   }
   return names;
@@ -217,8 +244,8 @@ Names target_names(const Targets& targets) {
 
 }  // namespace
 
-std::string module_name(std::int64_t layer, Projection projection) {
-  return fmt::format("model.layers.{}.{}", layer, kModules[static_cast<int>(projection)]);
+std::string module_name(const Architecture& architecture, std::int64_t layer, Projection projection) {
+  return fmt::format("{}.{}.{}", architecture.names.layers, layer, architecture.names.of(projection));
 }
 
 float Adapter::scale() const {
@@ -228,8 +255,8 @@ float Adapter::scale() const {
 
 Targets match_targets(const Architecture& architecture, const Names& names, Names& notes) {
   const std::string place = "lora_target_modules";
-  if (names.empty()) return select(architecture, default_targets());
-  if (names.size() == 1 && is_all_linear(names.front())) return select(architecture, all_linear());
+  if (names.empty()) return select(architecture, default_targets(architecture));
+  if (names.size() == 1 && is_all_linear(names.front())) return select(architecture, all_linear(architecture));
 
   Selector is_meant = by_suffixes(names);
   if (names.size() == 1) {
@@ -261,7 +288,8 @@ Adapter read_adapter(const std::filesystem::path& folder, const Architecture& ar
   return adapter;
 }
 
-void write_adapter_config(const std::filesystem::path& folder, const Adapter& adapter, const std::string& base_model) {
+void write_adapter_config(const std::filesystem::path& folder, const Architecture& architecture, const Adapter& adapter,
+                          const std::string& base_model) {
   // Only keys that old versions of PEFT know too. Some servers insist on a whole alpha.
   const bool whole_alpha = adapter.alpha == std::floor(adapter.alpha) && std::abs(adapter.alpha) < 1e15;
   const Json config{{"base_model_name_or_path", base_model},
@@ -274,7 +302,7 @@ void write_adapter_config(const std::filesystem::path& folder, const Adapter& ad
                     {"modules_to_save", nullptr},
                     {"peft_type", "LORA"},
                     {"r", adapter.rank},
-                    {"target_modules", target_names(adapter.targets)},
+                    {"target_modules", target_names(architecture, adapter.targets)},
                     {"task_type", "CAUSAL_LM"},
                     {"use_rslora", adapter.rank_stabilized}};
   write_atomically(folder / "adapter_config.json", config.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");

@@ -10,12 +10,8 @@
 
 namespace dpo {
 
-/// The linear modules of a decoder layer.
-enum class Projection : std::uint8_t { q, k, v, o, gate, up, down };
-constexpr int kProjections = 7;
-
 /// Such as "model.layers.3.self_attn.q_proj".
-std::string module_name(std::int64_t layer, Projection projection);
+std::string module_name(const Architecture& architecture, std::int64_t layer, Projection projection);
 
 /// A LoRA adapter's settings, as in PEFT's `adapter_config.json`.
 struct Adapter {
@@ -38,6 +34,7 @@ std::vector<std::array<bool, kProjections>> match_targets(const Architecture& ar
 /// Reads `adapter_config.json` in `folder`. Throws InputError for any setting that is not honoured.
 Adapter read_adapter(const std::filesystem::path& folder, const Architecture& architecture);
 
-void write_adapter_config(const std::filesystem::path& folder, const Adapter& adapter, const std::string& base_model);
+void write_adapter_config(const std::filesystem::path& folder, const Architecture& architecture, const Adapter& adapter,
+                          const std::string& base_model);
 
 }  // namespace dpo

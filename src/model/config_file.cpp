@@ -135,6 +135,15 @@ std::vector<std::int64_t> ConfigFile::integers(const std::string& key) const {
   return *std::move(list);
 }
 
+std::vector<double> ConfigFile::numbers(const std::string& key) const {
+  std::vector<double> list;
+  for (const Json& element : at(key)) {
+    if (!element.is_number() || at(key).is_object()) refuse(key, "and must be a list of numbers. Correct the file.");
+    list.push_back(element.get<double>());
+  }
+  return list;
+}
+
 std::string ConfigFile::place(const std::string& key) const {
   const std::size_t offset = offset_of(key);
   if (offset == std::string::npos) return document_->path;

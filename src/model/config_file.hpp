@@ -32,9 +32,10 @@ class ConfigFile {
   [[nodiscard]] std::optional<std::int64_t> integer(const std::string& key, std::int64_t least,
                                                     std::int64_t most) const;
   [[nodiscard]] std::optional<std::string> text(const std::string& key) const;
-  /// These two read a lone value as a list of one.
+  /// These three read a lone value as a list of one.
   [[nodiscard]] std::vector<std::string> texts(const std::string& key) const;
   [[nodiscard]] std::vector<std::int64_t> integers(const std::string& key) const;
+  [[nodiscard]] std::vector<double> numbers(const std::string& key) const;
 
   /// "FILE:LINE", or "FILE" for an absent key.
   [[nodiscard]] std::string place(const std::string& key) const;

@@ -5,15 +5,16 @@
 namespace dpo {
 namespace {
 
-void fill_rotary_table(Device& device, const Architecture& model, const Tensor& table) {
+void fill_rotary_table(Device& device, const std::vector<float>& frequencies, float amplitude, const Tensor& table) {
+  if (!table) return;
   std::vector<float> values(table.elements());
   const Tensor host = Tensor::dense(values.data(), DType::float32, table.rows, table.columns);
   const std::int64_t half = table.columns / 2;
   for (std::int64_t position = 0; position < table.rows; ++position) {
     for (std::int64_t i = 0; i < half; ++i) {
-      const float angle = static_cast<float>(position) * model.rope_frequencies[i];  // float32, as in Transformers
-      host.row<float>(position)[i] = std::cos(angle) * model.rope_amplitude;
-      host.row<float>(position)[half + i] = std::sin(angle) * model.rope_amplitude;
+      const float angle = static_cast<float>(position) * frequencies[i];  // float32, as in Transformers
+      host.row<float>(position)[i] = std::cos(angle) * amplitude;
+      host.row<float>(position)[half + i] = std::sin(angle) * amplitude;
     }
   }
   device.copy(table, host, Stream::compute);
@@ -29,7 +30,9 @@ Decoder::Decoder(Backend& backend, Architecture model, const DecoderBuffers& buf
       attention_(backend.make_attention(buffers.shape.attention, model_.windows, buffers.scratch.attention_workspace)),
       inputs_(backend, buffers),
       head_(backend, model_, buffers) {
-  fill_rotary_table(backend, model_, buffers.scratch.rotary_table);
+  fill_rotary_table(backend, model_.rope_frequencies, model_.rope_amplitude, buffers.scratch.rotary_table);
+  fill_rotary_table(backend, model_.second_rope_frequencies, model_.second_rope_amplitude,
+                    buffers.scratch.second_rotary_table);
 }
 
 Tensor Decoder::score(const Wave& wave, const ModelWeights& weights) { return run(wave, weights, {}, false); }
@@ -46,6 +49,7 @@ Tensor Decoder::run(const Wave& wave, const ModelWeights& weights, const Dropout
   backend_.gather_rows(input_of(0), weights.acquire(kEmbeddingUnit, layer_unit(0))[Module::table].weight,
                        wave.tables.ids);
   weights.release(kEmbeddingUnit);
+  if (model_.embedding_scale != 1) backend_.scale_add(input_of(0), model_.embedding_scale, input_of(0), {});
 
   for (std::int64_t index = 0; index < model_.layers; ++index) {
     const int unit = layer_unit(index);
@@ -90,8 +94,9 @@ void Decoder::backward(const Wave& wave, const ModelWeights& weights, const Drop
   }
 
   if (!trains_tables) return;
+  if (model_.embedding_scale != 1) backend_.scale_add(d_hidden, model_.embedding_scale, d_hidden, {});
   backend_.scatter_add_rows(gradients.open(kEmbeddingUnit)[Module::table].weight, d_hidden, wave.tables.ids,
-                            wave.tables.rows_by_id);
+                            wave.tables.rows_by_id, model_.padding_id);
   gradients.close(kEmbeddingUnit, true);
 }
 

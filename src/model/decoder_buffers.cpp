@@ -26,11 +26,12 @@ struct Taker {
 LayerRecord take_record(const Taker& take, const Architecture& model, const Extent& size) {
   const AttentionShape& attention = take.shape.attention;
   const std::int64_t normed_heads = model.qk_norm ? size.tokens : 0;
+  const std::int64_t normed_outputs = model.has_output_norms() ? size.tokens : 0;
   return {.normed_input = take.with_margin(size.tokens, model.width),
           .input_scales = take.floats(size.tokens),
           .raw_qkv = take.values(normed_heads, attention.qkv_width()),
-          .query_scales = take.floats(normed_heads, model.heads),
-          .key_scales = take.floats(normed_heads, model.kv_heads),
+          .query_scales = take.floats(normed_heads, model.qk_norm_spans_heads ? 1 : model.heads),
+          .key_scales = take.floats(normed_heads, model.qk_norm_spans_heads ? 1 : model.kv_heads),
           .spread_qkv = take.values(size.attention_rows, attention.qkv_width()),
           .attended = take.values(size.attention_rows, attention.query_width()),
           .log_sums = take.floats(size.attention_rows, model.heads),
@@ -39,7 +40,11 @@ LayerRecord take_record(const Taker& take, const Architecture& model, const Exte
           .normed_middle = take.with_margin(size.tokens, model.width),
           .middle_scales = take.floats(size.tokens),
           .gate_up = take.with_margin(size.tokens, 2 * model.mlp_width),
-          .activated = take.with_margin(size.tokens, model.mlp_width)};
+          .activated = take.with_margin(size.tokens, model.mlp_width),
+          .attention_output = take.values(normed_outputs, model.width),
+          .attention_output_scales = take.floats(normed_outputs),
+          .mlp_output = take.values(normed_outputs, model.width),
+          .mlp_output_scales = take.floats(normed_outputs)};
 }
 
 LayerScratch take_scratch(const Taker& take, const Architecture& model) {
@@ -51,7 +56,9 @@ LayerScratch take_scratch(const Taker& take, const Architecture& model) {
           .d_attended = take.values(backward.attention_rows, shape.attention.query_width()),
           .d_spread = take.values(backward.attention_rows, shape.attention.qkv_width()),
           .dropped = take.values(shape.has_dropout ? shape.chunk.tokens : 0, widest),
-          .rotary_table = take.floats(shape.attention.longest, model.head_width),
+          .rotary_table = take.floats(shape.attention.longest, model.rotated_columns()),
+          .second_rotary_table = take.floats(shape.attention.longest, 2 * std::ssize(model.second_rope_frequencies)),
+          .branch = take.with_margin(model.has_output_norms() ? shape.chunk.tokens : 0, model.width),
           .attention_workspace = take.arena.take(take.part, Memory::device, DType::uint8, shape.attention_bytes)};
 }
 
@@ -78,7 +85,8 @@ LayerRecord LayerRecord::rows_of(const Chunk& chunk) const {
   LayerRecord rows = *this;
   for (Tensor* tensor :
        {&rows.normed_input, &rows.input_scales, &rows.raw_qkv, &rows.query_scales, &rows.key_scales, &rows.context,
-        &rows.middle, &rows.normed_middle, &rows.middle_scales, &rows.gate_up, &rows.activated}) {
+        &rows.middle, &rows.normed_middle, &rows.middle_scales, &rows.gate_up, &rows.activated, &rows.attention_output,
+        &rows.attention_output_scales, &rows.mlp_output, &rows.mlp_output_scales}) {
     *tensor = chunk.tokens_of(*tensor);
   }
   for (Tensor* tensor : {&rows.spread_qkv, &rows.attended, &rows.log_sums}) *tensor = chunk.attention_rows_of(*tensor);

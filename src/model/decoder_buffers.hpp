@@ -33,8 +33,8 @@ struct LayerRecord {
   Tensor normed_input;   ///< [tokens, width]
   Tensor input_scales;   ///< [tokens]
   Tensor raw_qkv;        ///< [tokens, qkv_width], only with q/k norms
-  Tensor query_scales;   ///< [tokens, heads], likewise
-  Tensor key_scales;     ///< [tokens, kv_heads], likewise
+  Tensor query_scales;   ///< [tokens, heads or 1], likewise
+  Tensor key_scales;     ///< [tokens, kv_heads or 1], likewise
   Tensor spread_qkv;     ///< [attention rows, qkv_width]
   Tensor attended;       ///< [attention rows, query_width]
   Tensor log_sums;       ///< [attention rows, heads]
@@ -45,17 +45,23 @@ struct LayerRecord {
   Tensor gate_up;        ///< [tokens, 2 x mlp_width]
   Tensor activated;      ///< [tokens, mlp_width]
 
+  // Only with output norms: their inputs, [tokens, width], and their scales, [tokens].
+  Tensor attention_output, attention_output_scales;
+  Tensor mlp_output, mlp_output_scales;
+
   [[nodiscard]] LayerRecord rows_of(const Chunk& chunk) const;
 };
 
 /// For one chunk at a time.
 struct LayerScratch {
-  Tensor qkv;           ///< [tokens, qkv_width], or its gradient
-  Tensor d_input;       ///< [tokens, the widest input], of a linear module
-  Tensor d_attended;    ///< [attention rows, query_width]
-  Tensor d_spread;      ///< [attention rows, qkv_width]
-  Tensor dropped;       ///< like d_input, only with dropout
-  Tensor rotary_table;  ///< float32 [longest, head_width]
+  Tensor qkv;                  ///< [tokens, qkv_width], or its gradient
+  Tensor d_input;              ///< [tokens, the widest input], of a linear module
+  Tensor d_attended;           ///< [attention rows, query_width]
+  Tensor d_spread;             ///< [attention rows, qkv_width]
+  Tensor dropped;              ///< like d_input, only with dropout
+  Tensor rotary_table;         ///< float32 [longest, rotated columns]
+  Tensor second_rotary_table;  ///< likewise, only with a second RoPE
+  Tensor branch;               ///< [tokens, width], only with output norms: what one gives, or its input's gradient
   Tensor attention_workspace;
 };
 

@@ -14,7 +14,8 @@ void in_blocks(std::int64_t rows, std::int64_t largest, const Work& work) {
 }  // namespace
 
 Norm Head::norm(const Wave& wave, const UnitTensors& weights) const {
-  return {buffers_.selected.top(wave.size.scored), weights[Module::final_norm].weight, buffers_.scales, epsilon_};
+  return {buffers_.selected.top(wave.size.scored), weights[Module::final_norm].weight, buffers_.scales, epsilon_,
+          norm_offset_};
 }
 
 void Head::score(const Wave& wave, const Tensor& table, std::int64_t first, std::int64_t count,

@@ -10,7 +10,11 @@ namespace dpo {
 class Head {
  public:
   Head(Backend& backend, const Architecture& model, const DecoderBuffers& buffers)
-      : backend_(backend), epsilon_(model.norm_epsilon), shape_(buffers.shape), buffers_(buffers.head) {}
+      : backend_(backend),
+        epsilon_(model.norm_epsilon),
+        norm_offset_(model.norm_offset),
+        shape_(buffers.shape),
+        buffers_(buffers.head) {}
 
   /// Fills the buffers' scores.
   void forward(const Wave& wave, const UnitTensors& weights, const Tensor& hidden, bool for_backward) const;
@@ -24,7 +28,7 @@ class Head {
              const Tensor& d_logits) const;
 
   Backend& backend_;
-  float epsilon_;
+  float epsilon_, norm_offset_;
   DecoderShape shape_;
   HeadBuffers buffers_;
 };

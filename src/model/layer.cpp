@@ -16,7 +16,7 @@ void Layer::forward(const Chunk& chunk, const Tensor& input, const LayerRecord& 
   const auto masks = dropout(chunk);
   const Tensor qkv = pass_.scratch.qkv.top(input.rows);
 
-  backend_.normalize(norm(Module::attention_norm, input, record.input_scales), record.normed_input);
+  enter_branch(norm(Module::attention_norm, input, record.input_scales), record.normed_input);
   qkv_.forward(record.normed_input, pass_.model.qk_norm ? record.raw_qkv : qkv, {}, masks);
   if (pass_.model.qk_norm) {
     backend_.normalize(norm(Module::q_norm, queries_of(record.raw_qkv), record.query_scales), queries_of(qkv));
@@ -24,19 +24,22 @@ void Layer::forward(const Chunk& chunk, const Tensor& input, const LayerRecord& 
     const std::int64_t width = keys_of(qkv).columns;
     backend_.convert(keys_of(qkv).column_range(width, width), keys_of(record.raw_qkv).column_range(width, width));
   }
-  backend_.rotate(rotation(chunk, qkv, record.spread_qkv));
+  rotate(&Backend::rotate, chunk, qkv, record.spread_qkv);
   pass_.attention.forward(attention_call(chunk, record));
   backend_.gather_rows(record.context, record.attended, chunk.tokens_of(pass_.tables.copies).column_range(0, 1));
-  output_.forward(record.context, record.middle, input, masks);
+  leave_branch(output_, record.context,
+               norm(Module::attention_output_norm, record.attention_output, record.attention_output_scales), input,
+               record.middle, masks);
 
-  backend_.normalize(norm(Module::mlp_norm, record.middle, record.middle_scales), record.normed_middle);
+  enter_branch(norm(Module::mlp_norm, record.middle, record.middle_scales), record.normed_middle);
   gate_up_.forward(record.normed_middle, record.gate_up, {}, masks);
-  backend_.swiglu(record.activated, record.gate_up);
-  if (output) {
-    down_.forward(record.activated, output, record.middle, masks);
+  if (pass_.model.gelu_gate) {
+    backend_.geglu(record.activated, record.gate_up);
   } else {
-    down_.adapt(record.activated, masks);
+    backend_.swiglu(record.activated, record.gate_up);
   }
+  leave_branch(down_, record.activated, norm(Module::mlp_output_norm, record.mlp_output, record.mlp_output_scales),
+               record.middle, output, masks);
 }
 
 void Layer::backward(const Chunk& chunk, const Tensor& input, const LayerRecord& record, const Tensor& d_hidden,
@@ -47,21 +50,30 @@ void Layer::backward(const Chunk& chunk, const Tensor& input, const LayerRecord&
   };
 
   const Tensor d_activated = gradient_for(record.activated);
-  down_.backward(record.activated, d_hidden, d_activated, gradients[Module::down], masks);
-  backend_.swiglu_backward(record.gate_up, d_activated);
+  const Tensor d_mlp = leave_branch_backward(norm(Module::mlp_output_norm, record.mlp_output, record.mlp_output_scales),
+                                             d_hidden, gradients[Module::mlp_output_norm].weight);
+  down_.backward(record.activated, d_mlp, d_activated, gradients[Module::down], masks);
+  if (pass_.model.gelu_gate) {
+    backend_.geglu_backward(record.gate_up, d_activated);
+  } else {
+    backend_.swiglu_backward(record.gate_up, d_activated);
+  }
   const Tensor d_normed = gradient_for(input);
   gate_up_.backward(record.normed_middle, record.gate_up, d_normed, gradients[Module::gate_up], masks);
-  backend_.normalize_backward(norm(Module::mlp_norm, record.middle, record.middle_scales), d_normed, d_hidden, d_hidden,
-                              gradients[Module::mlp_norm].weight);
+  enter_branch_backward(norm(Module::mlp_norm, record.middle, record.middle_scales), d_normed, d_hidden,
+                        gradients[Module::mlp_norm].weight);
 
   const Tensor d_context = gradient_for(record.context);
-  output_.backward(record.context, d_hidden, d_context, gradients[Module::output], masks);
+  const Tensor d_attention = leave_branch_backward(
+      norm(Module::attention_output_norm, record.attention_output, record.attention_output_scales), d_hidden,
+      gradients[Module::attention_output_norm].weight);
+  output_.backward(record.context, d_attention, d_context, gradients[Module::output], masks);
   const Tensor d_attended = pass_.scratch.d_attended.top(chunk.size.attention_rows);
   const Tensor d_spread = pass_.scratch.d_spread.top(chunk.size.attention_rows);
   backend_.gather_rows(d_attended, d_context, chunk.attention_rows_of(pass_.tables.owners));
   pass_.attention.backward(attention_call(chunk, record), d_attended, d_spread);
   const Tensor d_qkv = pass_.scratch.qkv.top(input.rows);
-  backend_.rotate_backward(rotation(chunk, d_qkv, d_spread));
+  rotate(&Backend::rotate_backward, chunk, d_qkv, d_spread);
   if (pass_.model.qk_norm) {
     backend_.normalize_backward(norm(Module::q_norm, queries_of(record.raw_qkv), record.query_scales),
                                 queries_of(d_qkv), {}, queries_of(d_qkv), gradients[Module::q_norm].weight);
@@ -70,12 +82,39 @@ void Layer::backward(const Chunk& chunk, const Tensor& input, const LayerRecord&
   }
   qkv_.backward(record.normed_input, d_qkv, trains_below ? d_normed : Tensor{}, gradients[Module::qkv], masks);
   if (!trains_below) return;
-  backend_.normalize_backward(norm(Module::attention_norm, input, record.input_scales), d_normed, d_hidden, d_hidden,
-                              gradients[Module::attention_norm].weight);
+  enter_branch_backward(norm(Module::attention_norm, input, record.input_scales), d_normed, d_hidden,
+                        gradients[Module::attention_norm].weight);
+}
+
+void Layer::enter_branch(const Norm& input_norm, const Tensor& out) const {
+  if (input_norm.weight) return backend_.normalize(input_norm, out);
+  backend_.scale_add(out, 1, input_norm.input, {});  // a copy, since an adapter needs the margin of `out`
+}
+
+void Layer::enter_branch_backward(const Norm& input_norm, const Tensor& d_out, const Tensor& d_hidden,
+                                  const Tensor& d_weight) const {
+  if (input_norm.weight) return backend_.normalize_backward(input_norm, d_out, d_hidden, d_hidden, d_weight);
+  backend_.scale_add(d_hidden, 1, d_out, d_hidden);
+}
+
+void Layer::leave_branch(const Linear& last, const Tensor& x, const Norm& output_norm, const Tensor& residual,
+                         const Tensor& out, const std::optional<AdapterDropout>& masks) const {
+  if (!output_norm.weight) return out ? last.forward(x, out, residual, masks) : last.adapt(x, masks);
+  const Tensor normed = pass_.scratch.branch.top(x.rows);
+  last.forward(x, output_norm.input, {}, masks);
+  backend_.normalize(output_norm, normed);
+  if (out) backend_.scale_add(out, 1, normed, residual);
+}
+
+Tensor Layer::leave_branch_backward(const Norm& output_norm, const Tensor& d_hidden, const Tensor& d_weight) const {
+  if (!output_norm.weight) return d_hidden;
+  const Tensor d_product = pass_.scratch.branch.top(d_hidden.rows);
+  backend_.normalize_backward(output_norm, d_hidden, {}, d_product, d_weight);
+  return d_product;
 }
 
 Norm Layer::norm(Module module, const Tensor& input, const Tensor& scales) const {
-  return {input, weights_[module].weight, scales, pass_.model.norm_epsilon};
+  return {input, weights_[module].weight, scales, pass_.model.norm_epsilon, pass_.model.norm_offset};
 }
 
 Tensor Layer::queries_of(const Tensor& qkv) const {
@@ -86,13 +125,22 @@ Tensor Layer::keys_of(const Tensor& qkv) const {
   return qkv.column_range(queries_of(qkv).columns, pass_.model.kv_heads * pass_.model.head_width);
 }
 
-Rotation Layer::rotation(const Chunk& chunk, const Tensor& packed, const Tensor& spread) const {
-  return {packed,
-          spread,
-          chunk.tokens_of(pass_.tables.positions),
-          chunk.tokens_of(pass_.tables.copies),
-          pass_.scratch.rotary_table,
-          pass_.model.heads + pass_.model.kv_heads};
+void Layer::rotate(void (Backend::*step)(const Rotation&), const Chunk& chunk, const Tensor& packed,
+                   const Tensor& spread) const {
+  const Architecture& model = pass_.model;
+  const auto rotate_rows = [&](std::int64_t first, std::int64_t count, bool uses_second) {
+    const auto rows_of = [&](const Tensor& table) { return chunk.tokens_of(table).row_range(first, count); };
+    (backend_.*step)({packed.row_range(first, count), spread, rows_of(pass_.tables.positions),
+                      rows_of(pass_.tables.copies),
+                      uses_second ? pass_.scratch.second_rotary_table : pass_.scratch.rotary_table,
+                      model.heads + model.kv_heads, model.head_width - model.rotated_columns()});
+  };
+  rotate_rows(0, packed.rows, model.second_rope == SecondRope::windowed_layers && model.windows[index_] > 0);
+  if (model.second_rope != SecondRope::long_pairs) return;
+  // Rotation leaves its source alone, so the few long pairs are simply done again.
+  for (const PairRows& pair : chunk.pairs) {
+    if (pair.length > model.short_pair_length) rotate_rows(pair.first, pair.count, true);
+  }
 }
 
 AttentionCall Layer::attention_call(const Chunk& chunk, const LayerRecord& record) const {

@@ -24,17 +24,29 @@ class Layer {
  public:
   Layer(const Pass& pass, std::int64_t index, const UnitTensors& weights);
 
-  /// `output` may be `input`. Without an `output`, it only fills the record, which saves the last product.
+  /// `output` may be `input`. Without an `output`, it only fills the record, which may save the last product.
   void forward(const Chunk& chunk, const Tensor& input, const LayerRecord& record, const Tensor& output) const;
   /// Turns `d_hidden` from the output's gradient into the input's, unless nothing below is trained.
   void backward(const Chunk& chunk, const Tensor& input, const LayerRecord& record, const Tensor& d_hidden,
                 const UnitTensors& gradients, bool trains_below) const;
 
  private:
+  /// The input of attention or the MLP: the residual stream, through the family's norm if it has one.
+  void enter_branch(const Norm& input_norm, const Tensor& out) const;
+  void enter_branch_backward(const Norm& input_norm, const Tensor& d_out, const Tensor& d_hidden,
+                             const Tensor& d_weight) const;
+  /// out = residual + the branch's last product, through the family's norm if it has one. `out` is optional.
+  void leave_branch(const Linear& last, const Tensor& x, const Norm& output_norm, const Tensor& residual,
+                    const Tensor& out, const std::optional<AdapterDropout>& masks) const;
+  /// The gradient of that product.
+  [[nodiscard]] Tensor leave_branch_backward(const Norm& output_norm, const Tensor& d_hidden,
+                                             const Tensor& d_weight) const;
   [[nodiscard]] Norm norm(Module module, const Tensor& input, const Tensor& scales) const;
   [[nodiscard]] Tensor queries_of(const Tensor& qkv) const;
   [[nodiscard]] Tensor keys_of(const Tensor& qkv) const;
-  [[nodiscard]] Rotation rotation(const Chunk& chunk, const Tensor& packed, const Tensor& spread) const;
+  /// `step` is Backend::rotate or its backward.
+  void rotate(void (Backend::*step)(const Rotation&), const Chunk& chunk, const Tensor& packed,
+              const Tensor& spread) const;
   [[nodiscard]] AttentionCall attention_call(const Chunk& chunk, const LayerRecord& record) const;
   [[nodiscard]] std::optional<AdapterDropout> dropout(const Chunk& chunk) const;
 

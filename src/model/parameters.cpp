@@ -7,12 +7,13 @@
 namespace dpo {
 namespace {
 
-Parameter norm_weight(Module module, std::string name, std::int64_t width) {
-  return {module, &ModuleTensors::weight, {{std::move(name), width}}, 1, true, Start::ones};
+Parameter norm_weight(const Architecture& model, Module module, std::string_view name, std::int64_t width) {
+  const Start neutral = model.norm_offset == 0 ? Start::ones : Start::zeros;
+  return {module, &ModuleTensors::weight, {{fmt::format("{}.weight", name), width}}, 1, true, neutral};
 }
 
-Parameter table(std::string name, const Architecture& model) {
-  return {Module::table, &ModuleTensors::weight, {{std::move(name), model.vocabulary}}, model.width};
+Parameter table(std::string_view name, const Architecture& model) {
+  return {Module::table, &ModuleTensors::weight, {{fmt::format("{}.weight", name), model.vocabulary}}, model.width};
 }
 
 bool has_bias(const Architecture& model, Module linear) {
@@ -25,20 +26,23 @@ std::vector<Parameter> list_layer(const Architecture& model, std::int64_t layer)
     Parameter weight{linear, &ModuleTensors::weight, {}, inputs_of(model, linear)};
     Parameter bias{linear, &ModuleTensors::bias, {}, 1, true, Start::zeros};
     for (const LinearPart& part : parts_of(model, linear)) {
-      weight.pieces.push_back({module_name(layer, part.projection) + ".weight", part.outputs});
-      bias.pieces.push_back({module_name(layer, part.projection) + ".bias", part.outputs});
+      weight.pieces.push_back({module_name(model, layer, part.projection) + ".weight", part.outputs});
+      bias.pieces.push_back({module_name(model, layer, part.projection) + ".bias", part.outputs});
     }
     list.push_back(weight);
     if (has_bias(model, linear)) list.push_back(bias);
   }
-  const auto add_norm = [&](Module module, const char* name, std::int64_t width) {
-    list.push_back(norm_weight(module, fmt::format("model.layers.{}.{}.weight", layer, name), width));
+  const auto add_norm = [&](Module module, std::string_view name, std::int64_t width) {
+    if (name.empty()) return;
+    list.push_back(norm_weight(model, module, fmt::format("{}.{}.{}", model.names.layers, layer, name), width));
   };
-  add_norm(Module::attention_norm, "input_layernorm", model.width);
-  add_norm(Module::mlp_norm, "post_attention_layernorm", model.width);
+  add_norm(Module::attention_norm, model.names.attention_norm, model.width);
+  add_norm(Module::mlp_norm, model.names.mlp_norm, model.width);
+  add_norm(Module::attention_output_norm, model.names.attention_output_norm, model.width);
+  add_norm(Module::mlp_output_norm, model.names.mlp_output_norm, model.width);
   if (model.qk_norm) {
-    add_norm(Module::q_norm, "self_attn.q_norm", model.head_width);
-    add_norm(Module::k_norm, "self_attn.k_norm", model.head_width);
+    add_norm(Module::q_norm, "self_attn.q_norm", model.head_width * (model.qk_norm_spans_heads ? model.heads : 1));
+    add_norm(Module::k_norm, "self_attn.k_norm", model.head_width * (model.qk_norm_spans_heads ? model.kv_heads : 1));
   }
   std::stable_partition(list.begin(), list.end(), [](const Parameter& parameter) { return !parameter.is_vector; });
   return list;
@@ -60,9 +64,13 @@ std::vector<LinearPart> parts_of(const Architecture& model, Module linear) {
   const std::int64_t kv_width = model.kv_heads * model.head_width;
   switch (linear) {
     case Module::qkv:
+      if (model.names.of(Projection::k).empty())
+        return {{Projection::q, model.heads * model.head_width + 2 * kv_width}};
       return {{Projection::q, model.heads * model.head_width}, {Projection::k, kv_width}, {Projection::v, kv_width}};
     case Module::output: return {{Projection::o, model.width}};
-    case Module::gate_up: return {{Projection::gate, model.mlp_width}, {Projection::up, model.mlp_width}};
+    case Module::gate_up:
+      if (model.names.of(Projection::up).empty()) return {{Projection::gate, 2 * model.mlp_width}};
+      return {{Projection::gate, model.mlp_width}, {Projection::up, model.mlp_width}};
     default: return {{Projection::down, model.width}};
   }
 }
@@ -77,10 +85,10 @@ std::int64_t linear_weights(const Architecture& model) {
 }
 
 ParameterList list_parameters(const Architecture& model) {
-  ParameterList units = {{table("model.embed_tokens.weight", model)}};
+  ParameterList units = {{table(model.names.embedding, model)}};
   for (std::int64_t layer = 0; layer < model.layers; ++layer) units.push_back(list_layer(model, layer));
-  if (!model.tied_head) units.push_back({table("lm_head.weight", model)});
-  units[head_unit(model)].push_back(norm_weight(Module::final_norm, "model.norm.weight", model.width));
+  if (!model.tied_head) units.push_back({table("lm_head", model)});
+  units[head_unit(model)].push_back(norm_weight(model, Module::final_norm, model.names.final_norm, model.width));
   return units;
 }
 
@@ -92,7 +100,7 @@ ParameterList list_parameters(const Architecture& model, const Adapter& adapter)
       Parameter b{linear, &ModuleTensors::lora_b, {}, adapter.rank, false, Start::zeros};
       for (const LinearPart& part : parts_of(model, linear)) {
         if (!adapter.targets[layer][static_cast<int>(part.projection)]) continue;
-        const std::string name = "base_model.model." + module_name(layer, part.projection);
+        const std::string name = "base_model.model." + module_name(model, layer, part.projection);
         a.pieces.push_back({name + ".lora_A.weight", adapter.rank});
         b.pieces.push_back({name + ".lora_B.weight", part.outputs});
       }

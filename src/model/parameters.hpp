@@ -19,12 +19,14 @@ enum class Module : std::uint8_t {
   down,
   attention_norm,
   mlp_norm,
+  attention_output_norm,
+  mlp_output_norm,
   q_norm,
   k_norm,
   table,
   final_norm
 };
-constexpr int kModules = 10;
+constexpr int kModules = 12;
 inline constexpr std::array kLinearModules = {Module::qkv, Module::output, Module::gate_up, Module::down};
 
 struct ModuleTensors {

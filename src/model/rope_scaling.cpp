@@ -1,6 +1,8 @@
 // The formulas round to float32 at the same steps as Transformers does: a position multiplies any difference.
 #include "src/model/rope_scaling.hpp"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <cmath>
 #include <numbers>
@@ -86,51 +88,118 @@ float scale_yarn(const Rope& rope, std::vector<float>& frequencies) {
   return static_cast<float>(yarn_amplitude(rope, factor));
 }
 
-void refuse_unsupported(const ConfigFile& config, const ConfigFile& parameters) {
-  for (const ConfigFile* object : {&config, &parameters}) {
-    if (object->number("partial_rotary_factor").value_or(1) != 1) {
-      object->refuse("partial_rotary_factor",
-                     "and partial rotation is not supported. Use a model that rotates whole heads.");
-    }
+/// LongRoPE slows each wave by a factor of its own.
+void scale_each(const Rope& rope, const std::string& key, std::vector<float>& frequencies) {
+  const std::vector<double> factors = rope.parameters.numbers(key);
+  if (factors.size() != frequencies.size()) {
+    rope.parameters.refuse(
+        key, fmt::format("and must list {} numbers, one for each rotated pair. Restore the model's config.json.",
+                         frequencies.size()));
   }
-  for (const char* key : {"full_attention", "sliding_attention", "mrope_section"}) {
-    if (parameters.is_set(key)) {
-      parameters.refuse(key, "and RoPE that differs by layer or axis is not supported. Use a model with one RoPE.");
-    }
+  for (std::size_t i = 0; i < factors.size(); ++i) {
+    frequencies[i] = 1 / (static_cast<float>(factors[i]) * rope.period(i, factors.size()));
   }
 }
 
-}  // namespace
+void scale_longrope(const Rope& rope, Architecture& model) {
+  const double factor = rope.parameters.positive("factor").value_or(rope.max_positions / rope.trained_positions);
+  const double growth = factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(rope.trained_positions));
+  model.rope_amplitude = static_cast<float>(rope.parameters.positive("attention_factor").value_or(growth));
+  model.second_rope = SecondRope::long_pairs;
+  model.second_rope_frequencies = model.rope_frequencies;
+  model.second_rope_amplitude = model.rope_amplitude;
+  model.short_pair_length = static_cast<std::int64_t>(std::min(rope.trained_positions, 1e15));
+  scale_each(rope, "short_factor", model.rope_frequencies);
+  scale_each(rope, "long_factor", model.second_rope_frequencies);
+}
 
-void read_rope(const ConfigFile& config, std::int64_t max_positions, Architecture& architecture) {
-  const std::string section = config.is_set("rope_scaling") ? "rope_scaling" : "rope_parameters";
-  Rope rope{.parameters = config.section(section), .max_positions = static_cast<double>(max_positions)};
-  refuse_unsupported(config, rope.parameters);
-  rope.theta = rope.parameters.positive("rope_theta").value_or(config.positive("rope_theta").value_or(10000));
+std::int64_t rotated_columns(const ConfigFile& config, const ConfigFile& parameters, const Family& family,
+                             std::int64_t head_width) {
+  const std::string key = family.keys.rotated_share;
+  const ConfigFile& owner = parameters.number(key) ? parameters : config;
+  const double share = owner.positive(key).value_or(1);
+  if (share != 1 && !family.rotates_in_part) {
+    owner.refuse(key, "and partial rotation is not supported in this family. Use a model that rotates whole heads.");
+  }
+  const auto columns = share > 1 ? 0 : static_cast<std::int64_t>(static_cast<double>(head_width) * share);
+  if (columns == 0 || columns % 2 != 0) {
+    owner.refuse(key, fmt::format("and must leave an even part of a head's {} columns. Correct the file.", head_width));
+  }
+  return columns;
+}
+
+/// Sets the first frequencies; LongRoPE also sets the second.
+void read_section(const ConfigFile& config, const Family& family, Rope rope, Architecture& model) {
+  for (const char* key : {"full_attention", "sliding_attention", "mrope_section"}) {
+    if (rope.parameters.is_set(key)) {
+      rope.parameters.refuse(
+          key, "and RoPE that differs by layer or axis is not supported in this family. Use a model with one RoPE.");
+    }
+  }
+  rope.theta = rope.parameters.positive("rope_theta").value_or(rope.theta);
   const std::string trained = "original_max_position_embeddings";
-  rope.trained_positions = config.positive(trained).value_or(rope.parameters.positive(trained).value_or(max_positions));
+  rope.trained_positions = config.positive(trained).value_or(
+      family.trained_positions != 0 ? static_cast<double>(family.trained_positions)
+                                    : rope.parameters.positive(trained).value_or(rope.max_positions));
 
-  std::vector<float>& frequencies = architecture.rope_frequencies;
-  frequencies.resize(architecture.head_width / 2);
+  std::vector<float>& frequencies = model.rope_frequencies;
+  frequencies.resize(rotated_columns(config, rope.parameters, family, model.head_width) / 2);
   for (std::size_t i = 0; i < frequencies.size(); ++i) frequencies[i] = 1 / rope.period(i, frequencies.size());
+  model.rope_amplitude = 1;
 
   const std::string kind_key = rope.parameters.contains("rope_type") ? "rope_type" : "type";
-  const std::string kind = rope.parameters.text(kind_key).value_or("default");
+  std::string kind = rope.parameters.text(kind_key).value_or("default");
+  if (family.has_only_longrope && (kind == "su" || kind == "yarn")) kind = "longrope";
   if (kind == "linear") {
     scale_linear(rope, frequencies);
   } else if (kind == "llama3") {
     scale_llama3(rope, frequencies);
   } else if (kind == "yarn") {
-    architecture.rope_amplitude = scale_yarn(rope, frequencies);
+    model.rope_amplitude = scale_yarn(rope, frequencies);
+  } else if (kind == "longrope" && family.window_rope_theta == 0) {
+    scale_longrope(rope, model);
   } else if (kind == "dynamic") {
-    architecture.rope_valid_length = max_positions;  // beyond it, the frequencies depend on the batch
+    model.rope_valid_length = static_cast<std::int64_t>(rope.max_positions);  // beyond it, they depend on the batch
   } else if (kind != "default") {
-    rope.parameters.refuse(
-        kind_key, "a kind of RoPE that is not supported. Use a model with default, linear, dynamic, llama3 or yarn.");
+    rope.parameters.refuse(kind_key,
+                           "a kind of RoPE that is not supported in this family. Use a model with default, linear, "
+                           "dynamic, llama3 or yarn.");
   }
-  const auto is_usable = [](float value) { return std::isfinite(value) && value > 0; };
-  if (!std::all_of(frequencies.begin(), frequencies.end(), is_usable) || !is_usable(architecture.rope_amplitude)) {
-    config.refuse(config.is_set(section) ? section : "rope_theta",
+}
+
+bool is_usable(float value) { return std::isfinite(value) && value > 0; }
+
+}  // namespace
+
+void read_rope(const ConfigFile& config, const Family& family, std::int64_t max_positions, Architecture& architecture) {
+  const std::string section = config.is_set("rope_scaling") ? "rope_scaling" : "rope_parameters";
+  Rope rope{config.section(section), config.positive(family.keys.rope_theta).value_or(family.rope_theta),
+            static_cast<double>(max_positions)};
+  if (family.window_rope_theta != 0) {
+    const ConfigFile by_layer = config.section("rope_parameters");
+    const double theta = config.positive("rope_local_base_freq").value_or(family.window_rope_theta);
+    read_section(config, family, {by_layer.section("sliding_attention"), theta, rope.max_positions}, architecture);
+    architecture.second_rope = SecondRope::windowed_layers;
+    architecture.second_rope_frequencies = architecture.rope_frequencies;
+    architecture.second_rope_amplitude = architecture.rope_amplitude;
+
+    const ConfigFile full = by_layer.section("full_attention");
+    rope.theta = full.positive("rope_theta").value_or(rope.theta);
+    if (section != "rope_scaling") rope.parameters = full;
+  }
+  read_section(config, family, rope, architecture);
+
+  if (family.score_divisor != 0) {
+    // The amplitude scales both queries and keys, so attention itself keeps its usual scale.
+    const double divisor = config.positive(family.keys.score_divisor).value_or(family.score_divisor);
+    const auto gain = static_cast<float>(std::pow(static_cast<double>(architecture.head_width) / divisor, 0.25));
+    architecture.rope_amplitude *= gain;
+    architecture.second_rope_amplitude *= gain;
+  }
+  if (!std::ranges::all_of(architecture.rope_frequencies, is_usable) || !is_usable(architecture.rope_amplitude) ||
+      !std::ranges::all_of(architecture.second_rope_frequencies, is_usable) ||
+      !is_usable(architecture.second_rope_amplitude)) {
+    config.refuse(config.is_set(section) ? section : family.keys.rope_theta,
                   "which gives no usable RoPE frequencies. Restore the model's config.json.");
   }
 }

@@ -29,11 +29,19 @@ struct Extent {
   bool operator==(const Extent&) const = default;
 };
 
+/// A pair's tokens in its chunk.
+struct PairRows {
+  std::int64_t first = 0;
+  std::int64_t count = 0;
+  std::int64_t length = 0;  ///< of its longer sequence, with the last token, which is no input
+};
+
 /// Whole pairs that go through a layer together.
 struct Chunk {
   Extent start;  ///< in the wave
   Extent size;
   Tensor sequence_starts;  ///< int32 [sequences + 1], attention rows of the chunk
+  std::vector<PairRows> pairs;
 
   [[nodiscard]] Tensor tokens_of(const Tensor& tensor) const { return tensor.row_range(start.tokens, size.tokens); }
   [[nodiscard]] Tensor attention_rows_of(const Tensor& tensor) const {

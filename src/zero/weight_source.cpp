@@ -69,12 +69,12 @@ class Checker {
     unseen_.erase(piece.name + ".nested_quant_map");
   }
 
-  void nothing_else() const {
+  void nothing_else(const std::string& embedding) const {
     for (const std::string& name : unseen_) {
       if (name.ends_with("rotary_emb.inv_freq")) continue;  // follows from config.json
-      if (name == "lm_head.weight" && files_.find("model.embed_tokens.weight") != nullptr) {
+      if (name == "lm_head.weight" && files_.find(embedding) != nullptr) {
         constexpr std::int64_t kSample = 1 << 16;
-        if (read_bytes(files_, name, kSample) == read_bytes(files_, "model.embed_tokens.weight", kSample)) continue;
+        if (read_bytes(files_, name, kSample) == read_bytes(files_, embedding, kSample)) continue;
         throw InputError(
             fmt::format("{}: lm_head.weight differs from the embedding, but config.json ties them. Set "
                         "\"tie_word_embeddings\" to false there.",
@@ -133,7 +133,7 @@ WeightSource WeightSource::checked(TensorFiles files, const ParameterList& list,
       }
     }
   }
-  check.nothing_else();
+  check.nothing_else(list[kEmbeddingUnit].empty() ? "" : list[kEmbeddingUnit].front().pieces.front().name);
   return {std::move(files), stored_format, widest.value_or(DType::float32)};
 }
 
