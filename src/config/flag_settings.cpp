@@ -42,7 +42,13 @@ std::vector<std::string> respelt(std::span<const char* const> arguments) {
     } else if (argument.starts_with("--")) {
       const std::size_t equals = argument.find('=');
       words.push_back("--" + canonical_name(std::string(argument.substr(0, equals).substr(2))));
-      if (equals != std::string_view::npos) words.emplace_back(argument.substr(equals + 1));
+      if (equals == std::string_view::npos) continue;
+      const std::string_view value = argument.substr(equals + 1);
+      if (value.starts_with("--")) {
+        words.back() += argument.substr(equals);  // on its own, it would be taken for a flag
+      } else {
+        words.emplace_back(value);
+      }
     } else {
       words.emplace_back(argument);
     }
@@ -81,7 +87,7 @@ std::vector<Setting> parse_flags(std::span<const char* const> arguments) {
   const po::options_description flags = describe_flags();
   const po::parsed_options parsed = po::command_line_parser(respelt(arguments))
                                         .options(flags)
-                                        .style(style::allow_long | style::long_allow_next)
+                                        .style(style::allow_long | style::long_allow_next | style::long_allow_adjacent)
                                         .allow_unregistered()
                                         .run();
   std::vector<Setting> settings;

@@ -42,6 +42,7 @@ struct OptionSpec {
   Condition needs;
   std::string_view unset = "null";  ///< How an empty value is written.
   bool is_path = false;
+  bool has_whole_items = false;  ///< Whether a list's items may hold spaces and commas.
   bool changes_result = true;
 
   [[nodiscard]] bool applies(const Options& options) const { return needs.holds == nullptr || needs.holds(options); }
@@ -50,7 +51,7 @@ struct OptionSpec {
 struct OptionGroup {
   std::string_view title;
   std::vector<OptionSpec> options;
-  std::string_view only_for;  ///< The one command that reads these options, if there is just one.
+  std::string_view only_for;  ///< The commands that read these options, unless all do.
 };
 
 /// The one table behind YAML keys, flags, `--help`, `run.yaml` and `docs/options.md`.

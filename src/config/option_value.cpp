@@ -206,7 +206,7 @@ class Reader {
     std::vector<std::string> words;
     for (std::string item : given.items) {
       const bool is_pattern = item.find_first_of("\\*(|{") != std::string::npos;
-      if (is_pattern || spec_.is_path || given.shape == Setting::Shape::map) {
+      if (is_pattern || spec_.is_path || spec_.has_whole_items || given.shape == Setting::Shape::map) {
         words.push_back(std::move(item));
         continue;
       }

@@ -1,0 +1,62 @@
+#!/bin/bash
+#PBS -N __NAME__
+#PBS -A __ACCOUNT__
+#PBS -q __PARTITION__
+#PBS -l walltime=__TIME__
+#PBS -l select=__NODES__:mpiprocs=__RANKS_PER_NODE__:ncpus=__CORES_PER_NODE__:mem=__MEMORY_GIB__gb__PBS_GPUS__
+#PBS -l place=scatter
+#PBS -r y
+#PBS -j oe
+#PBS -S /bin/bash
+#PBS __DIRECTIVES__
+#
+# Submit with qsub. Shortly before its time is up the run saves, and this script submits itself again.
+# __PLAN__
+# shellcheck disable=SC1003,SC2016 # what is in single quotes is meant as text
+
+script=$(realpath -- "$0")
+cd __WORKING_DIR__ || exit 1
+__SETUP__
+
+program=__PROGRAM__
+output_dir=__OUTPUT_DIR__
+# PBS gives no warning before its time limit, so max_time ends the run __WARNING_SECONDS__ s short of it.
+options=(
+  __OPTIONS__
+)
+
+# Left unbound, the ranks share out the job's cores. mpirun would bind each to one.
+launch=(mpirun -np "$(wc -l <"$PBS_NODEFILE")" --hostfile "$PBS_NODEFILE" --bind-to none)
+# An Open MPI that was built without PBS starts ranks through ssh, which passes no variables on.
+for variable in $(compgen -e); do
+  case $variable in
+    PATH | LD_LIBRARY_PATH | HF_* | NCCL_* | UCX_* | FI_* | XDG_CACHE_HOME) launch+=(-x "$variable") ;;
+  esac
+done
+
+saved_work() { printf '%s\n' "$output_dir"/checkpoint-*; }
+saved_before=$(saved_work)
+
+# `qsig -s USR1` asks for a save and a new job. SIGTERM, from qdel or the time limit, is final.
+cancelled=no
+"${launch[@]}" "$program" train --output_dir="$output_dir" "${options[@]}" &
+ranks=$!
+trap 'interrupted=yes; kill -USR1 "$ranks"' USR1
+trap 'interrupted=yes; cancelled=yes' TERM
+interrupted=yes
+while [[ $interrupted == yes ]]; do
+  interrupted=no
+  wait "$ranks"
+  status=$?
+done
+
+# 75 means stopped with everything saved. After any other code, another try would end the same way.
+if ((status == 75)) && [[ $cancelled == no ]]; then
+  if [[ $(saved_work) == "$saved_before" ]]; then
+    echo "job: this try made no progress, so there will be no other. Give the job more time." >&2
+  else
+    echo "job: saved, and going back in the queue" >&2
+    cd "$PBS_O_WORKDIR" && qsub "$script" # qrerun is for a site's operators
+  fi
+fi
+exit "$status"

@@ -1,0 +1,65 @@
+#!/bin/bash
+#SBATCH --job-name=__NAME__
+#SBATCH --account=__ACCOUNT__
+#SBATCH --partition=__PARTITION__
+#SBATCH --time=__TIME__
+#SBATCH --nodes=__NODES__
+#SBATCH --ntasks-per-node=__RANKS_PER_NODE__
+#SBATCH --gres=gpu:__GPUS_PER_NODE__
+#SBATCH --cpus-per-task=__CORES_PER_RANK__
+#SBATCH --mem=__MEMORY_GIB__G
+#SBATCH --signal=B:USR1@__WARNING_SECONDS__
+#SBATCH --requeue
+#SBATCH --output=%x-%j.out
+#SBATCH --open-mode=append
+#SBATCH __DIRECTIVES__
+#
+# Submit with sbatch. Shortly before its time is up the run saves, and the job goes back in the queue.
+# __PLAN__
+# shellcheck disable=SC1003,SC2016 # what is in single quotes is meant as text
+
+cd __WORKING_DIR__ || exit 1
+__SETUP__
+
+program=__PROGRAM__
+output_dir=__OUTPUT_DIR__
+options=(
+  __OPTIONS__
+)
+
+# Every rank sees all of its node's GPUs, which NCCL needs to link them, and takes one.
+launcher=__LAUNCHER__
+if [[ $launcher == srun ]]; then
+  # The ranks do not exit at quite the same moment, and killing the slower ones at once would hide their exit code.
+  launch=(srun --mpi="${SLURM_MPI_TYPE:-pmix}" --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=20)
+else
+  # Left unbound, the ranks share out the job's cores. mpirun would bind each to one.
+  launch=(mpirun -np "$SLURM_NTASKS" --map-by "ppr:$SLURM_NTASKS_PER_NODE:node" --bind-to none)
+fi
+
+saved_work() { printf '%s\n' "$output_dir"/checkpoint-*; }
+saved_before=$(saved_work)
+
+# The warning comes to this shell alone. SIGTERM, from scancel or the time limit, reaches the ranks by itself.
+cancelled=no
+"${launch[@]}" "$program" train --output_dir="$output_dir" "${options[@]}" &
+ranks=$!
+trap 'interrupted=yes; kill -USR1 "$ranks"' USR1
+trap 'interrupted=yes; cancelled=yes' TERM
+interrupted=yes
+while [[ $interrupted == yes ]]; do
+  interrupted=no
+  wait "$ranks"
+  status=$?
+done
+
+# 75 means stopped with everything saved. After any other code, another try would end the same way.
+if ((status == 75)) && [[ $cancelled == no ]]; then
+  if [[ $(saved_work) == "$saved_before" ]]; then
+    echo "job: this try made no progress, so there will be no other. Give the job more time." >&2
+  else
+    echo "job: saved, and going back in the queue" >&2
+    scontrol requeue "$SLURM_JOB_ID"
+  fi
+fi
+exit "$status"
