@@ -27,5 +27,5 @@ lint: configure
 	@bash cmake/lint.sh $(BUILD)
 
 configure:
-	$(PREPARE) build $(if $(findstring cpu,$(PRESET)),,cuda)
+	$(PREPARE) build arrow $(if $(findstring cpu,$(PRESET)),,cuda)
 	cmake --preset $(PRESET) --log-level=WARNING

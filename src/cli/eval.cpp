@@ -19,7 +19,16 @@ Options with_defaults_of_run(const Call& call) {
   std::vector<const char*> arguments(call.arguments.begin(), call.arguments.end());
   arguments.insert(arguments.end(), {"--config", file.c_str()});
   Options options = parse_command_line(arguments).options;
-  if (call.invocation.given.contains("dataset_name")) options.eval_dataset_name = given.eval_dataset_name;
+  if (has_training_set(given)) {  // pairs that are named now are scored in place of the run's evaluation set
+    options.eval_dataset_name = given.eval_dataset_name;
+    options.eval_datasets = given.eval_datasets;
+    options.dataset_train_split = given.dataset_train_split;
+    options.dataset_test_split = given.dataset_test_split;
+    options.test_split_size = given.test_split_size;
+    options.max_samples = given.max_samples;
+    options.eval_strategy = given.eval_strategy;
+    options.eval_on_start = given.eval_on_start;
+  }
   // The run's layout suited the machine that trained it.
   options.device = given.device;
   options.zero_stage = given.zero_stage;
@@ -67,6 +76,7 @@ void eval(const Call& call) {
   const PairSource source(options, setup.tokenizer_folder(), job.policy.architecture.vocabulary);
   const Dataset data = has_evaluation_set(options) ? *source.evaluation(world) : source.training(world);
   call.note(setup.notes);
+  for (const std::string& line : data.summary) call.say(line);
   call.note(data.notes);
 
   const Assignment assignment = Assignment::make(options, job, sources, {}, data.pairs, machine.hardware());

@@ -74,8 +74,10 @@ void train(const Call& call) {
   const PairSource data(options, tokenizer, job.policy.architecture.vocabulary);
   const Dataset training = data.training(world);
   const Dataset evaluation = data.evaluation(world).value_or(Dataset{});
-  call.note(training.notes);
-  call.note(evaluation.notes);
+  for (const Dataset* dataset : {&training, &evaluation}) {
+    for (const std::string& line : dataset->summary) call.say(line);
+    call.note(dataset->notes);
+  }
   const Assignment assignment =
       Assignment::make(options, job, sources, training.pairs, evaluation.pairs, machine.hardware());
 

@@ -6,15 +6,57 @@
 #include <algorithm>
 #include <map>
 
-#include "io/json_lines.hpp"
 #include "kernels/errors.hpp"
 #include "src/data/encoder.hpp"
+#include "src/data/selection.hpp"
 #include "src/data/shared_work.hpp"
+#include "src/data/text.hpp"
+#include "src/data/token_cache.hpp"
 #include "src/data/truncation.hpp"
 #include "src/data/wire.hpp"
 
 namespace dpo {
 namespace {
+
+/// What every rank knows of the sources; only rank 0 opens their files.
+struct Catalogue {
+  std::vector<std::string> labels;
+  std::vector<RowSchema> schemas;
+  std::vector<std::string> files;
+  std::vector<std::size_t> source_of_file;
+
+  void for_each_field(const auto& visit) {
+    visit(labels);
+    visit(files);
+    visit(source_of_file);
+    schemas.resize(labels.size());
+    for (RowSchema& schema : schemas) {
+      visit(schema.columns);
+      visit(schema.only_mapped);
+      visit(schema.only);
+      visit(schema.tags);
+      visit(schema.prompt_format);
+      visit(schema.as_chat);
+    }
+  }
+};
+
+Catalogue share_catalogue(const std::vector<DataSource>& sources, const World& world) {
+  Catalogue catalogue;
+  for (const DataSource& source : sources) {
+    for (const SplitPart& part : source.parts)
+      catalogue.files.insert(catalogue.files.end(), part.files.begin(), part.files.end());
+    catalogue.source_of_file.resize(catalogue.files.size(), catalogue.labels.size());
+    catalogue.labels.push_back(source.label);
+    catalogue.schemas.push_back(source.schema);
+  }
+  std::string bytes;
+  catalogue.for_each_field([&](const auto& field) { wire::put(bytes, field); });
+  world.broadcast(bytes);
+  std::string_view rest = bytes;
+  catalogue.for_each_field([&](auto& field) { wire::take(rest, field); });
+  return catalogue;
+}
 
 std::uint64_t extend_fingerprint(std::uint64_t fingerprint, const Pair& pair) {
   std::string bytes;
@@ -26,17 +68,116 @@ std::uint64_t extend_fingerprint(std::uint64_t fingerprint, const Pair& pair) {
   return XXH3_64bits_withSeed(bytes.data(), bytes.size(), fingerprint);
 }
 
-std::optional<std::int32_t> most_common(const std::map<std::int32_t, std::int64_t>& counts) {
-  if (counts.empty()) return std::nullopt;
-  return std::ranges::max_element(counts, {}, [](const auto& entry) { return entry.second; })->first;
+/// Cuts each tokenized row, and keeps count of what became of it.
+class Collector {
+ public:
+  Collector(const Catalogue& catalogue, const Options& options)
+      : catalogue_(catalogue), options_(options), parts_(catalogue.labels.size()) {}
+
+  /// None for a row that is dropped.
+  std::optional<Pair> take(EncodedRow& row) {
+    Part& part = parts_[catalogue_.source_of_file[row.file]];
+    if (dataset_.rows++ == 0) dataset_.layout = row.layout;
+    if (part.tally.rows() == 0) {
+      part.layout = row.layout;
+      part.columns = row.columns;
+    }
+    row.remarks.add(Remark::kOtherLayout, row.layout != part.layout);
+    Pair pair = truncate(row.pair, options_, row.remarks);
+    pair.file = row.file;
+    part.tally.count(row.file, row.place(), row.remarks);
+    if (row.remarks.drop_pair()) return std::nullopt;
+    ++part.kept;
+    if (row.end_token != EncodedRow::kNoToken) ++end_tokens_[row.end_token];
+    dataset_.fingerprint = extend_fingerprint(dataset_.fingerprint, pair);
+    return pair;
+  }
+
+  Dataset finish(const std::vector<std::string>& file_notes) {
+    dataset_.files = catalogue_.files;
+    for (std::size_t index = 0; index < parts_.size(); ++index) report(parts_[index], index);
+    if (dataset_.rows == 0) {
+      throw InputError(fmt::format("{}: holds no pair. Give it rows with `chosen` and `rejected`, or widen the slice.",
+                                   catalogue_.labels.front()));
+    }
+    if (std::ranges::all_of(parts_, [](const Part& part) { return part.kept == 0; })) {
+      throw InputError(fmt::format("{} No pair is left.", dataset_.notes.front()));  // notes on drops come first
+    }
+    dataset_.notes.insert(dataset_.notes.end(), file_notes.begin(), file_notes.end());
+    if (!end_tokens_.empty()) {
+      dataset_.end_token =
+          std::ranges::max_element(end_tokens_, {}, [](const auto& entry) { return entry.second; })->first;
+    }
+    return std::move(dataset_);
+  }
+
+ private:
+  struct Part {
+    Tally tally;
+    RowLayout layout = RowLayout::kStrings;
+    std::string columns;
+    std::int64_t kept = 0;
+  };
+
+  void report(const Part& part, std::size_t index) {
+    const std::string& label = catalogue_.labels[index];
+    std::string& line =
+        dataset_.summary.emplace_back(fmt::format("{}: {} of {} pairs kept.", label, part.kept, part.tally.rows()));
+    if (part.tally.rows() > 0) line += fmt::format(" Layout: {}; {}.", part.columns, describe(part.layout));
+    const bool has_one_file = std::ranges::count(catalogue_.source_of_file, index) == 1;
+    for (std::string& note : part.tally.notes(label, has_one_file ? std::vector<std::string>() : catalogue_.files)) {
+      dataset_.notes.push_back(std::move(note));
+    }
+  }
+
+  const Catalogue& catalogue_;
+  const Options& options_;
+  std::vector<Part> parts_;
+  std::map<std::int32_t, std::int64_t> end_tokens_;
+  Dataset dataset_;
+};
+
+void replay(std::optional<TokenCacheReader>& cache, const World& world, const TakePacked& take) {
+  for (std::string chunk;; take(chunk)) {
+    world.on_leader([&] { chunk = cache->next_chunk(); });
+    world.broadcast(chunk);
+    if (chunk.empty()) return;
+  }
 }
 
-[[noreturn]] void refuse_empty(const std::string& file, const Dataset& dataset) {
-  if (dataset.rows == 0) {
-    throw InputError(
-        fmt::format("{}: holds no pair. Write one JSON object a line, with `chosen` and `rejected`.", file));
+/// Gives `take` the selected rows, tokenized or from the cache. Returns the notes on the files.
+std::vector<std::string> tokenize(const std::vector<DataSource>& sources, const Options& options, Purpose purpose,
+                                  const Encoder& encoder, const EncodeRecord& encode, const World& world,
+                                  const TakePacked& take) {
+  std::optional<TokenCacheReader> cached;
+  std::optional<TokenCacheWriter> cache;
+  std::optional<RowSelection> selection;
+  world.on_leader([&] {
+    const auto file = token_cache_file(sources, options, purpose, encoder.identity());
+    if (file) cached = TokenCacheReader::open(*file);
+    if (cached) return;
+    selection.emplace(sources, options, purpose);
+    if (file) cache.emplace(*file);
+  });
+  std::vector<std::string> notes;
+  if (world.max(cached ? 1 : 0) == 1) {
+    replay(cached, world, take);
+    if (cached) notes = cached->notes();
+  } else {
+    const auto next = [&] { return selection->next(); };
+    encode_together(world, next, encode, [&](std::string_view rows) {
+      if (cache) cache->add(rows);
+      take(rows);
+    });
+    if (selection) notes = selection->notes();
+    if (const auto failure = cache ? cache->finish(notes) : std::nullopt) notes.push_back(*failure);
   }
-  throw InputError(fmt::format("{} No pair is left.", dataset.notes.front()));  // notes on drops come first
+  std::string bytes;
+  wire::put(bytes, notes);
+  world.broadcast(bytes);
+  std::string_view rest = bytes;
+  wire::take(rest, notes);
+  return notes;
 }
 
 }  // namespace
@@ -44,70 +185,87 @@ std::optional<std::int32_t> most_common(const std::map<std::int32_t, std::int64_
 PairSource::PairSource(const Options& options, const std::filesystem::path& tokenizer_folder, std::int64_t vocabulary)
     : options_(options), tokenizer_folder_(tokenizer_folder), vocabulary_(vocabulary), tokenizer_(tokenizer_folder) {}
 
-Dataset PairSource::training(const World& world) const { return load(options_.dataset_name, world); }
+Dataset PairSource::training(const World& world) const { return collect(options_, Purpose::training, world); }
 
 std::optional<Dataset> PairSource::evaluation(const World& world) const {
   if (!has_evaluation_set(options_)) return std::nullopt;
-  return load(options_.eval_dataset_name, world);
-}
-
-void PairSource::inspect(const World& world, std::FILE* out) const { inspect(options_.dataset_name, world, out); }
-
-void fetch_data(const Options& options) {
-  for (const std::string& name : {options.dataset_name, options.eval_dataset_name}) {
-    if (!name.empty()) const JsonLines readable(name);
-  }
+  return collect(options_, Purpose::evaluation, world);
 }
 
 Dataset PairSource::load(const std::string& dataset_name, const World& world) const {
+  return collect(naming(dataset_name), Purpose::training, world);
+}
+
+Options PairSource::naming(const std::string& dataset_name) const {
+  Options options = options_;
+  options.dataset_name = dataset_name;
+  options.datasets.clear();
+  return options;
+}
+
+Dataset PairSource::collect(const Options& options, Purpose purpose, const World& world) const {
   std::vector<Pair> pairs;
-  Dataset dataset = read(dataset_name, world, [&](const TokenizedPair&, Pair cut) { pairs.push_back(std::move(cut)); });
+  Dataset dataset =
+      read(options, purpose, world, [&](const EncodedRow&, Pair cut) { pairs.push_back(std::move(cut)); });
   dataset.pairs = std::move(pairs);
   return dataset;
 }
 
-Dataset PairSource::read(const std::string& dataset_name, const World& world, const KeepPair& keep) const {
-  if (dataset_name.empty()) throw InputError("dataset_name is not set. Give it the path of a JSON Lines file.");
-  Options options = options_;
+Dataset PairSource::read(Options options, Purpose purpose, const World& world, const KeepPair& keep) const {
   world.broadcast(options.template_date);  // ranks that start around midnight may differ on what today is
-
+  std::vector<DataSource> sources;
   std::optional<Encoder> encoder;
-  std::optional<JsonLines> file;
   world.together([&] {
-    if (world.leads()) file.emplace(dataset_name);
-    encoder.emplace(options, tokenizer_, tokenizer_folder_, vocabulary_);
+    encoder.emplace(options, tokenizer_, tokenizer_folder_);
+    if (world.leads()) sources = find_sources(options, purpose);
   });
-  const auto encode = [&](const Record& record) {
+  const Catalogue catalogue = share_catalogue(sources, world);
+
+  const auto encode = [&](const FileRecord& row) {
     try {
-      return encoder->encode(record);
+      return encoder->encode(row, catalogue.schemas[catalogue.source_of_file[row.file]]);
     } catch (const InputError& error) {
-      throw InputError(fmt::format("{}:{}: {}", dataset_name, record.line, error.what()));
+      throw InputError(fmt::format("{}: {}", describe(catalogue.files[row.file], row.record.place), error.what()));
     }
   };
-
-  Dataset dataset;
-  Tally tally;
-  std::int64_t kept = 0;
-  std::map<std::int32_t, std::int64_t> end_tokens;
-  const auto take = [&](EncodedRow row) {
-    if (tally.rows() == 0) dataset.layout = row.layout;
-    row.remarks.add(Remark::kOtherLayout, row.layout != dataset.layout);
-    Pair pair = truncate(row.pair, options, row.remarks);
-    tally.count(row.pair.line, row.remarks);
-    if (row.remarks.drop_pair()) return;
-    ++kept;
-    if (row.end_token != EncodedRow::kNoToken) ++end_tokens[row.end_token];
-    dataset.fingerprint = extend_fingerprint(dataset.fingerprint, pair);
-    keep(row.pair, std::move(pair));
+  Collector collector(catalogue, options);
+  const auto take = [&](std::string_view rows) {
+    while (!rows.empty()) {
+      EncodedRow row = unpack_row(rows);
+      check_vocabulary(row, catalogue.files[row.file]);
+      if (std::optional<Pair> pair = collector.take(row)) keep(row, std::move(*pair));
+    }
   };
-  const auto next = [&] { return file->next(); };
-  encode_together(world, next, encode, take);
+  return collector.finish(tokenize(sources, options, purpose, *encoder, encode, world, take));
+}
 
-  dataset.rows = tally.rows();
-  dataset.notes = tally.notes(dataset_name);
-  dataset.end_token = most_common(end_tokens);
-  if (kept == 0) refuse_empty(dataset_name, dataset);
-  return dataset;
+// Not the encoder's work, so that `inspect`, which may know no model, fills the cache that training reads.
+void PairSource::check_vocabulary(const EncodedRow& row, const std::string& file) const {
+  const std::int64_t limit = vocabulary_ > 0 ? vocabulary_ : std::int64_t{1} << 31;
+  for (const TokenIds* ids : {&row.pair.prompt_ids, &row.pair.chosen_ids, &row.pair.rejected_ids}) {
+    const auto beyond = std::ranges::find_if(*ids, [&](std::int32_t id) { return id >= limit; });
+    if (beyond == ids->end()) continue;
+    throw InputError(
+        fmt::format("{}: the token '{}' has id {}, and the model has only {} embeddings. Use the model's own "
+                    "tokenizer, or remove that text.",
+                    describe(file, row.place()), printable(tokenizer_.decode({&*beyond, 1}), 60), *beyond, limit));
+  }
+}
+
+void fetch_data(const Options& options) {
+  std::vector<DataSource> sources;
+  if (has_training_set(options)) sources = find_sources(options, Purpose::training);
+  if (has_evaluation_set(options) && !holds_out(options)) {
+    for (DataSource& source : find_sources(options, Purpose::evaluation)) sources.push_back(std::move(source));
+  }
+  for (const DataSource& source : sources) {
+    for (const SplitPart& part : source.parts) {
+      for (const std::filesystem::path& file : part.files) {
+        if (!std::filesystem::exists(file))
+          throw InputError(fmt::format("{}: does not exist. Check the path.", file.string()));
+      }
+    }
+  }
 }
 
 }  // namespace dpo

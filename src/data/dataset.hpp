@@ -16,13 +16,18 @@
 
 namespace dpo {
 
+struct EncodedRow;
+enum class Purpose : std::uint8_t;
+
 struct Dataset {
   std::vector<Pair> pairs;                 ///< in file order; never empty
   std::vector<std::string> notes;          ///< what was dropped, cut or odd; each a whole message that names the file
   std::uint64_t fingerprint = 0;           ///< of the pairs' ids and scored ranges, not of their line numbers
   std::optional<std::int32_t> end_token;   ///< the special token that ends the scored answers
   RowLayout layout = RowLayout::kStrings;  ///< of the first row
-  std::int64_t rows = 0;                   ///< in the file, the dropped ones included
+  std::int64_t rows = 0;                   ///< that were selected, the dropped ones included
+  std::vector<std::string> summary;        ///< a line for each data set of a mixture: its name, size and layout
+  std::vector<std::string> files;          ///< what Pair::file counts in
 };
 
 /// Turns data files into pairs, with one tokenizer and one set of options. Bad input throws InputError.
@@ -37,21 +42,26 @@ class PairSource {
   /// The pairs to evaluate on; none unless has_evaluation_set(). Collective.
   [[nodiscard]] std::optional<Dataset> evaluation(const World& world) const;
 
-  /// The `inspect` command, on the training pairs. Collective; rank 0 prints to `out`.
+  /// The `inspect` command, on the training pairs. Collective; rank 0 prints to `out`. With `json`, the notes go to
+  /// standard error.
   void inspect(const World& world, std::FILE* out) const;
 
-  /// Collective: the ranks share the work, and each gets all pairs.
+  /// training(), with `dataset_name` in place of the options' data sets.
   [[nodiscard]] Dataset load(const std::string& dataset_name, const World& world) const;
 
-  /// The `inspect` command. Collective; rank 0 prints to `out`. With `json`, the notes go to standard error.
+  /// The same, with `dataset_name` in place of the options' data sets.
   void inspect(const std::string& dataset_name, const World& world, std::FILE* out) const;
 
   [[nodiscard]] const Tokenizer& tokenizer() const { return tokenizer_; }
 
  private:
-  using KeepPair = std::function<void(const TokenizedPair& whole, Pair cut)>;
-  /// Gives each kept pair to `keep`, and returns all else that is known of the file.
-  [[nodiscard]] Dataset read(const std::string& dataset_name, const World& world, const KeepPair& keep) const;
+  using KeepPair = std::function<void(const EncodedRow& whole, Pair cut)>;
+  [[nodiscard]] Options naming(const std::string& dataset_name) const;
+  [[nodiscard]] Dataset collect(const Options& options, Purpose purpose, const World& world) const;
+  /// Gives each kept pair to `keep`, and returns all else that is known of the rows.
+  [[nodiscard]] Dataset read(Options options, Purpose purpose, const World& world, const KeepPair& keep) const;
+  void check_vocabulary(const EncodedRow& row, const std::string& file) const;
+  void show(const Options& options, const World& world, std::FILE* out) const;
 
   Options options_;
   std::filesystem::path tokenizer_folder_;

@@ -15,6 +15,9 @@ void for_each_field(auto& row, const auto& visit) {
   visit(row.layout);
   visit(row.remarks);
   visit(row.end_token);
+  visit(row.file);
+  visit(row.has_lines);
+  visit(row.columns);
 }
 
 }  // namespace

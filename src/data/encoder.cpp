@@ -7,6 +7,7 @@
 #include "kernels/errors.hpp"
 #include "src/data/example.hpp"
 #include "src/data/text.hpp"
+#include "src/data/token_cache.hpp"
 #include "src/data/turns.hpp"
 
 namespace dpo {
@@ -54,6 +55,20 @@ void split(TokenIds prompt, const TokenIds& chosen, const TokenIds& rejected, bo
   row.pair.prompt_ids = std::move(prompt);
 }
 
+/// With what `add_bos` and `auto_insert_empty_system_msg` put before a chat.
+std::optional<ChatTemplate> with_opening(const std::optional<ChatTemplate>& given, const Options& options) {
+  if (!given) return given;
+  const std::string& source = given->source();
+  std::string opening;
+  if (options.auto_insert_empty_system_msg && (contains(source, "system") || contains(source, "<|im_start|>"))) {
+    opening +=
+        "{% if messages[0].role != 'system' %}"
+        "{% set messages = [{'role': 'system', 'content': ''}] + messages %}{% endif %}{{ '' }}";
+  }
+  if (options.add_bos && !contains(source, "bos_token")) opening += "{{ bos_token or eos_token }}";
+  return opening.empty() ? given : ChatTemplate(opening + source, "the chat template");
+}
+
 /// A chat, and what the template and the tokenizer make of it.
 struct Rendering {
   Messages chat;
@@ -81,35 +96,45 @@ Ranges assistant_ranges(const Rendering& side, const Rendering& prompt, std::siz
 
 }  // namespace
 
-Encoder::Encoder(const Options& options, const Tokenizer& tokenizer, const std::filesystem::path& tokenizer_folder,
-                 std::int64_t vocabulary)
+Encoder::Encoder(const Options& options, const Tokenizer& tokenizer, const std::filesystem::path& tokenizer_folder)
     : tokenizer_(tokenizer),
       folder_(tokenizer_folder),
-      vocabulary_(vocabulary),
       lossless_(options.token_boundary == "lossless"),
       now_(start_of_day(options.template_date)),
       why_no_template_(fmt::format("{} has no chat template. Set chat_template to a Jinja file or a built-in name, "
                                    "such as chatml.",
                                    tokenizer_folder.string())) {
   if (!options.chat_template.empty()) {
-    template_ = tool_template_ = ChatTemplate::named(options.chat_template);
+    template_ = tool_template_ = with_opening(ChatTemplate::named(options.chat_template), options);
     return;
   }
   try {
-    template_ = ChatTemplate::of_model(folder_);
-    tool_template_ = ChatTemplate::of_model(folder_, true);
+    template_ = with_opening(ChatTemplate::of_model(folder_), options);
+    tool_template_ = with_opening(ChatTemplate::of_model(folder_, true), options);
   } catch (const InputError& error) {
     why_no_template_ = fmt::format("the model's chat template cannot be used: {}", error.what());
   }
 }
 
-EncodedRow Encoder::encode(const Record& record) const {
-  const Example example = read_example(parse_record(record.text));
-  EncodedRow row{.layout = example.layout, .remarks = example.remarks};
-  TokenizedPair& tokens = row.pair;
-  tokens.line = record.line;
+std::string Encoder::identity() const {
+  std::string text = fmt::format("{} {}", tokenizer_identity(folder_), lossless_);
+  for (const auto* found : {&template_, &tool_template_}) {
+    const std::string source = *found ? (*found)->source() : "";
+    text += fmt::format(" {} {} {}", contains(source, "strftime_now") ? now_ : 0, source.size(), source);
+  }
+  return text;
+}
+
+EncodedRow Encoder::encode(const FileRecord& given, const RowSchema& schema) const {
+  const Example example = read_example(parse_record(given.record.text), schema);
+  EncodedRow row{.layout = example.layout,
+                 .remarks = example.remarks,
+                 .file = given.file,
+                 .has_lines = given.record.place.is_line,
+                 .columns = example.columns};
   std::visit([&](const auto& pair) { this->encode_pair(pair, row); }, example.pair);
-  for (const TokenIds* ids : {&tokens.prompt_ids, &tokens.chosen_ids, &tokens.rejected_ids}) check_vocabulary(*ids);
+  TokenizedPair& tokens = row.pair;
+  tokens.line = given.record.place.number;
   row.end_token = end_token_of(tokens.chosen_ids, tokens.chosen_scored);
   row.remarks.add(Remark::kNoEndToken, !tokens.chosen_scored.empty() && row.end_token == EncodedRow::kNoToken);
   return row;
@@ -144,7 +169,7 @@ void Encoder::encode_pair(const PlainPair& pair, EncodedRow& row) const {
 }
 
 void Encoder::encode_pair(const ChatPair& pair, EncodedRow& row) const {
-  const ChatTemplate& chat_template = template_for(pair);
+  const ChatTemplate& chat_template = template_for(pair, row.layout);
   Json variables = tokenizer_.special_tokens();
   variables["documents"] = nullptr;
   variables.update(pair.variables);
@@ -189,10 +214,13 @@ void Encoder::encode_pair(const ChatPair& pair, EncodedRow& row) const {
                   !pair.variables["tools"].empty() && !contains(chat_template.source(), "tools"));
 }
 
-const ChatTemplate& Encoder::template_for(const ChatPair& pair) const {
+const ChatTemplate& Encoder::template_for(const ChatPair& pair, RowLayout layout) const {
   const std::optional<ChatTemplate>& found = pair.variables["tools"].is_null() ? template_ : tool_template_;
-  if (!found) throw InputError(fmt::format("the row holds messages, and {}", why_no_template_));
-  return *found;
+  if (found) return *found;
+  if (layout != RowLayout::kStringsAsChat)
+    throw InputError(fmt::format("the row holds messages, and {}", why_no_template_));
+  throw InputError(fmt::format(
+      "the row's columns are the turns of a chat, and {} Or set prompt_format, for plain text.", why_no_template_));
 }
 
 std::int32_t Encoder::end_token_of(const TokenIds& answer, const Ranges& scored) const {
@@ -205,15 +233,6 @@ std::int32_t Encoder::end_token_of(const TokenIds& answer, const Ranges& scored)
     return is_marker || text == special_token(tokenizer_, "eos_token") ? answer[at] : EncodedRow::kNoToken;
   }
   return EncodedRow::kNoToken;
-}
-
-void Encoder::check_vocabulary(const TokenIds& ids) const {
-  const auto beyond = std::ranges::find_if(ids, [&](std::int32_t id) { return id >= vocabulary_; });
-  if (vocabulary_ == 0 || beyond == ids.end()) return;
-  throw InputError(
-      fmt::format("the token '{}' has id {}, and the model has only {} embeddings. Use the model's own "
-                  "tokenizer, or remove that text.",
-                  printable(tokenizer_.decode({&*beyond, 1}), 60), *beyond, vocabulary_));
 }
 
 }  // namespace dpo

@@ -7,10 +7,10 @@
 #include <string>
 
 #include "io/chat/chat_template.hpp"
-#include "io/json_lines.hpp"
 #include "io/tokenizer/tokenizer.hpp"
 #include "src/config/options.hpp"
 #include "src/data/encoded_row.hpp"
+#include "src/data/selection.hpp"
 
 namespace dpo {
 
@@ -20,23 +20,24 @@ struct PlainPair;
 /// Turns rows into token ids, and says which of them are scored.
 class Encoder {
  public:
-  /// `tokenizer` must outlive this. Token ids must be below `vocabulary`, unless that is 0.
-  Encoder(const Options& options, const Tokenizer& tokenizer, const std::filesystem::path& tokenizer_folder,
-          std::int64_t vocabulary);
+  /// `tokenizer` must outlive this.
+  Encoder(const Options& options, const Tokenizer& tokenizer, const std::filesystem::path& tokenizer_folder);
 
   /// Safe to call from several threads. An InputError gives the cause and the remedy, not the place.
-  [[nodiscard]] EncodedRow encode(const Record& record) const;
+  [[nodiscard]] EncodedRow encode(const FileRecord& given, const RowSchema& schema) const;
+
+  /// Equal for two encoders only if they give the same ids.
+  [[nodiscard]] std::string identity() const;
 
  private:
   void encode_pair(const PlainPair& pair, EncodedRow& row) const;
   void encode_pair(const ChatPair& pair, EncodedRow& row) const;
-  [[nodiscard]] const ChatTemplate& template_for(const ChatPair& pair) const;
+  static void encode_pair(const TokenizedPair& pair, EncodedRow& row) { row.pair = pair; }
+  [[nodiscard]] const ChatTemplate& template_for(const ChatPair& pair, RowLayout layout) const;
   [[nodiscard]] std::int32_t end_token_of(const TokenIds& answer, const std::vector<Branch::Range>& scored) const;
-  void check_vocabulary(const TokenIds& ids) const;
 
   const Tokenizer& tokenizer_;
   std::filesystem::path folder_;
-  std::int64_t vocabulary_;
   bool lossless_;
   std::time_t now_;
   std::optional<ChatTemplate> template_;

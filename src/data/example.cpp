@@ -5,113 +5,40 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <limits>
 
-#include "io/json_lines.hpp"
 #include "kernels/errors.hpp"
+#include "src/data/columns.hpp"
 #include "src/data/text.hpp"
 
 namespace dpo {
 namespace {
 
-using namespace std::string_view_literals;
-
-constexpr std::size_t kMostMessages = 512;  // finding an answer's turns renders the chat once for each
-
-/// The roles that chat templates know.
-constexpr std::array kStandardRoles{"system"sv, "developer"sv, "user"sv, "assistant"sv, "tool"sv, "ipython"sv};
-constexpr std::array kOtherRoles{"user"sv,         "human"sv,    "system"sv,  "developer"sv,  "tool"sv,
-                                 "tool_results"sv, "function"sv, "ipython"sv, "observation"sv};
-/// What other layouts call their prompt.
-constexpr std::array kPromptColumns{"prompt"sv,   "prompts"sv,      "question"sv,     "instruction"sv,
-                                    "input"sv,    "query"sv,        "context"sv,      "problem"sv,
-                                    "messages"sv, "conversation"sv, "conversations"sv};
 /// Arguments of apply_chat_template that a row may not set.
 constexpr std::array kReservedVariables{"messages", "add_generation_prompt", "continue_final_message", "chat_template"};
+/// How a prompt starts that has been through a chat template already.
+constexpr std::array kTemplateStarts{"<|", "<s>", "<bos>", "<start_of_turn>", "[INST]"};
 
-/// `name` in lower case, without spaces.
-std::string folded(std::string_view name) {
-  std::string letters;
-  for (const unsigned char letter : name) {
-    if (std::isspace(letter) == 0) letters.push_back(static_cast<char>(std::tolower(letter)));
-  }
-  return letters;
-}
-
-bool is_among(const auto& names, std::string_view name) {
-  return std::ranges::find(names, folded(name)) != names.end();
-}
-
-/// Null where `key` is missing, or `object` is no object.
-const Json& field(const Json& object, const char* key) {
-  static const Json kNull;
-  const auto found = object.find(key);
-  return found != object.end() ? *found : kNull;
-}
-
-std::string_view text_of(const Json& value) { return value.get_ref<const std::string&>(); }
-
-bool is_filled(const Json& value) { return value.is_string() ? !text_of(value).empty() : !value.empty(); }
-
-std::string keys_of(const Json& object) {
-  std::string keys;
-  for (const auto& item : object.items()) keys += fmt::format("{}'{}'", keys.empty() ? "" : ", ", item.key());
-  return keys.empty() ? "none" : printable(keys, 200);
-}
-
-const Json& text_or_messages(const Json& row, const char* column) {
-  if (!row.contains(column)) {
-    throw InputError(
-        fmt::format("the row has no `{}` (its columns: {}). Name the columns `prompt` (which may be left "
-                    "out), `chosen` and `rejected`.",
-                    column, keys_of(row)));
-  }
-  const Json& value = row.at(column);
-  if (value.is_string() || value.is_array()) return value;
+[[noreturn]] void refuse_type(const RowColumn& column, std::string_view wanted) {
   throw InputError(
-      fmt::format("`{}` is a JSON {}. Make it a string or a list of messages.", column, value.type_name()));
+      fmt::format("`{}` is a JSON {}. Make it {}.", printable(column.name, 40), column->type_name(), wanted));
 }
 
-std::string fault_in_message(const Json& message) {
-  if (!message.is_object()) return fmt::format("is a JSON {}", message.type_name());
-  if (!field(message, "role").is_string()) return fmt::format("has no string `role` (its keys: {})", keys_of(message));
-  const Json& content = field(message, "content");
-  if (content.is_null() && !is_filled(field(message, "tool_calls"))) {
-    return fmt::format("has no `content` (its keys: {})", keys_of(message));
-  }
-  if (content.is_string() || content.is_null() ||
-      !(is_assistant(message) || folded(text_of(message["role"])) == "user")) {
-    return "";  // a tool may return any JSON
-  }
-  if (!content.is_array()) return fmt::format("has a JSON {} as its `content`", content.type_name());
-  return content_texts(message).size() == content.size() ? "" : "has content that is not text";
+void check_text_or_messages(const RowColumn& column) {
+  if (!column->is_string() && !column->is_structured()) refuse_type(column, "a string or a list of messages");
 }
 
-/// The messages in a column. A string is one message of `role`.
-Messages read_messages(const Json& value, std::string_view column, std::string_view role) {
-  if (value.is_string()) return Messages(1, Json{{"role", role}, {"content", value}});
-  if (value.size() > kMostMessages) {
-    throw InputError(fmt::format("`{}` has more than {} messages. Shorten the chat.", column, kMostMessages));
-  }
-  Messages messages;
-  for (const Json& message : value) {
-    if (const std::string fault = fault_in_message(message); !fault.empty()) {
-      throw InputError(fmt::format(R"(message {} of `{}` {}. Write it as {{"role": "{}", "content": "..."}}.)",
-                                   messages.size() + 1, column, fault, role));
-    }
-    // A table's export gives each message every other one's keys, as null; templates test whether a key is there.
-    Json& kept = messages.emplace_back(Json::object());
-    for (const auto& item : message.items()) {
-      if (!item.value().is_null() || item.key() == "content") kept[item.key()] = item.value();
-    }
-    if (is_among(kStandardRoles, text_of(kept["role"]))) kept["role"] = folded(text_of(kept["role"]));
-  }
-  return messages;
+/// Empty for a column that is missing or null.
+std::string_view text_in(const RowColumn& column) {
+  if (!column || column->is_null()) return "";
+  if (!column->is_string()) refuse_type(column, "a string");
+  return text_of(*column);
 }
 
 /// Key order aside.
 bool same_message(const Json& first, const Json& second) {
   return first.size() == second.size() && std::ranges::all_of(first.items(), [&](const auto& item) {
-           return item.value() == field(second, item.key().c_str());
+           return item.value() == field(second, item.key());
          });
 }
 
@@ -125,47 +52,6 @@ void drop_first_messages(ChatPair& pair, std::size_t count) {
   }
 }
 
-Json read_tools(const Json& column) {
-  if (!column.is_string()) return column;
-  if (text_of(column).empty()) return nullptr;
-  try {
-    return parse_record(fmt::format(R"({{"tools": {}}})", text_of(column))).at("tools");
-  } catch (const InputError&) {
-    throw InputError("`tools` is a string that holds no valid JSON. Make it a list of JSON schemas.");
-  }
-}
-
-Json read_variables(const Json& row) {
-  Json variables = {{"tools", read_tools(field(row, "tools"))}};
-  const Json& extra = field(row, "chat_template_kwargs");
-  if (!extra.is_null() && !extra.is_object()) {
-    throw InputError(fmt::format("`chat_template_kwargs` is a JSON {}. Make it an object.", extra.type_name()));
-  }
-  for (const char* name : kReservedVariables) {
-    if (extra.contains(name)) {
-      throw InputError(fmt::format("`chat_template_kwargs` sets `{}`, which the trainer decides. Remove it.", name));
-    }
-  }
-  if (extra.is_object()) variables.update(extra);
-  if (const Json& tools = variables["tools"]; !tools.is_null() && !tools.is_array()) {
-    throw InputError(fmt::format("`tools` is a JSON {}. Make it a list of JSON schemas.", tools.type_name()));
-  }
-  return variables;
-}
-
-/// A prompt under another name would be left out, and the answers trained with no question.
-void refuse_misnamed_prompt(const Json& row, std::string_view chosen) {
-  for (const auto& item : row.items()) {
-    const Json& value = item.value();
-    if (!is_among(kPromptColumns, item.key()) || !is_filled(value)) continue;
-    if (value.is_string() && contains(chosen, text_of(value))) continue;
-    throw InputError(
-        fmt::format("the row has no `prompt`, and its column '{}' is not read. Rename that column to "
-                    "`prompt`, or remove it if `chosen` and `rejected` hold the prompt.",
-                    printable(item.key(), 40)));
-  }
-}
-
 /// TRL's extract_prompt: each side keeps a character at least, and a space before the parting goes to the answers.
 PlainPair split_texts(std::string_view chosen, std::string_view rejected) {
   std::size_t shared = character_start(chosen, agreement(chosen, rejected));
@@ -173,59 +59,6 @@ PlainPair split_texts(std::string_view chosen, std::string_view rejected) {
   if (shared > 0 && (one_ends || chosen[shared - 1] == ' ')) shared = character_start(chosen, shared - 1);
   return {std::string(chosen.substr(0, shared)), std::string(chosen.substr(shared)),
           std::string(rejected.substr(shared))};
-}
-
-Example read_plain(const Json& row) {
-  const std::string_view chosen = text_of(row["chosen"]);
-  const std::string_view rejected = text_of(row["rejected"]);
-  if (!row.contains("prompt")) {
-    refuse_misnamed_prompt(row, chosen);
-    return {split_texts(chosen, rejected), RowLayout::kWholeStrings};
-  }
-  const std::string_view prompt = text_of(text_or_messages(row, "prompt"));
-  return {PlainPair{std::string(prompt), std::string(chosen), std::string(rejected)}, RowLayout::kStrings};
-}
-
-Messages read_answer(const Json& row, const char* column) {
-  Messages answer = read_messages(row[column], column, "assistant");
-  if (answer.empty()) throw InputError(fmt::format("`{}` is an empty list. Give it the assistant's message.", column));
-  return answer;
-}
-
-Example read_chat(const Json& row) {
-  ChatPair pair{{}, read_answer(row, "chosen"), read_answer(row, "rejected"), read_variables(row)};
-  const bool answers_only = is_assistant(pair.chosen.front()) || is_assistant(pair.rejected.front());
-  const bool has_prompt = !field(row, "prompt").is_null() && is_filled(text_or_messages(row, "prompt"));
-  const std::size_t most_shared = std::min(pair.chosen.size(), pair.rejected.size()) - 1;  // each side keeps a message
-
-  // A string beside whole chats, as in UltraFeedback, only repeats their question.
-  if (has_prompt && (row["prompt"].is_array() || answers_only)) {
-    pair.prompt = read_messages(row["prompt"], "prompt", "user");
-    const std::size_t repeated =
-        std::min({shared_messages(pair.prompt, pair.chosen), shared_messages(pair.prompt, pair.rejected), most_shared});
-    Remarks remarks;
-    if (repeated == pair.prompt.size()) {
-      drop_first_messages(pair, repeated);
-      remarks.add(Remark::kPromptRepeated);
-    }
-    return {std::move(pair), RowLayout::kMessages, remarks};
-  }
-
-  const std::size_t shared = std::min(shared_messages(pair.chosen, pair.rejected), most_shared);
-  if (shared == 0 && answers_only) {
-    throw InputError(
-        fmt::format("the row has no prompt (its columns: {}). Put the question in `prompt`, or at the "
-                    "start of both `chosen` and `rejected`.",
-                    keys_of(row)));
-  }
-  pair.prompt.assign(pair.chosen.begin(), pair.chosen.begin() + static_cast<std::ptrdiff_t>(shared));
-  drop_first_messages(pair, shared);
-  return {std::move(pair), RowLayout::kWholeChats};
-}
-
-bool has_unknown_role(const Messages& messages) {
-  return std::ranges::any_of(messages,
-                             [](const Json& message) { return !is_among(kStandardRoles, text_of(message["role"])); });
 }
 
 bool prompt_holds(const PlainPair& pair, std::string_view text) { return contains(pair.prompt, text); }
@@ -236,43 +69,315 @@ bool prompt_holds(const ChatPair& pair, std::string_view text) {
   });
 }
 
-bool is_unread(const Json& column, const Example& example) {
-  if (!column.is_string()) return is_filled(column);
-  return is_filled(column) &&
-         !std::visit([&](const auto& pair) { return prompt_holds(pair, text_of(column)); }, example.pair);
+TokenIds read_ids(const RowColumn& column) {
+  const Json list = unquoted(*column, column.name);
+  if (!list.is_array()) refuse_type(column, "a list of token ids");
+  TokenIds ids;
+  ids.reserve(list.size());
+  for (const Json& id : list) {
+    if (!id.is_number_unsigned() || id > std::numeric_limits<std::int32_t>::max()) {
+      throw InputError(fmt::format("`{}` holds {}, which is no token id. Write whole numbers from 0, with no padding.",
+                                   printable(column.name, 40), printable(id.dump(), 40)));
+    }
+    ids.push_back(id.get<std::int32_t>());
+  }
+  return ids;
 }
+
+/// All of an answer is scored, unless the row lists [begin, end) ranges.
+std::vector<Branch::Range> read_scored(const RowColumn& column, const TokenIds& answer) {
+  const auto size = static_cast<std::int32_t>(answer.size());
+  const Json list = column ? unquoted(*column, column.name) : Json();
+  if (list.is_null()) return std::vector<Branch::Range>(size > 0 ? 1 : 0, {0, size});
+  std::vector<Branch::Range> ranges;
+  for (const Json& range : list) {
+    const TokenIds ends = read_ids({column.name, &range});
+    if (ends.size() != 2 || ends[0] >= ends[1] || ends[1] > size || (!ranges.empty() && ends[0] < ranges.back().end)) {
+      throw InputError(fmt::format("`{}` is not a rising list of [begin, end] within the answer. Correct or remove it.",
+                                   printable(column.name, 40)));
+    }
+    ranges.push_back({ends[0], ends[1]});
+  }
+  return ranges;
+}
+
+class RowReader {
+ public:
+  RowReader(const Json& row, const RowSchema& schema)
+      : row_(row), schema_(schema), columns_(find_columns(row, schema)) {}
+
+  Example read() {
+    example_.columns = columns_.text();
+    if (columns_.holds_tokens) {
+      read_tokens();
+    } else {
+      read_text();
+    }
+    example_.remarks.add(Remark::kFormatUnused, !schema_.prompt_format.empty() && !used_format_);
+    example_.remarks.add(Remark::kMappedColumnMissing, columns_.lacks_mapped);
+    return std::move(example_);
+  }
+
+ private:
+  void read_tokens() {
+    if (!columns_.prompt) {
+      throw InputError(
+          fmt::format("the row has token ids and no `prompt_ids` (its columns: {}). Add them.", keys_of(row_)));
+    }
+    TokenizedPair pair{read_ids(columns_.prompt), read_ids(columns_.chosen), read_ids(columns_.rejected)};
+    pair.chosen_scored = read_scored(find_column(row_, "chosen_scored"), pair.chosen_ids);
+    pair.rejected_scored = read_scored(find_column(row_, "rejected_scored"), pair.rejected_ids);
+    example_.pair = std::move(pair);
+    example_.layout = RowLayout::kTokens;
+  }
+
+  void read_text() {
+    check_text_or_messages(columns_.chosen);
+    check_text_or_messages(columns_.rejected);
+    if (columns_.chosen->is_string() != columns_.rejected->is_string()) {
+      throw InputError(fmt::format("`chosen` is a JSON {} and `rejected` a JSON {}. Write both the same way.",
+                                   columns_.chosen->type_name(), columns_.rejected->type_name()));
+    }
+    if (!columns_.chosen->is_string() || (columns_.prompt && columns_.prompt->is_structured())) {
+      read_chat(answer(columns_.chosen), answer(columns_.rejected), RowLayout::kMessages);
+    } else if (!schema_.as_chat.value_or(has_roles())) {
+      read_plain();
+    } else if (has_prompt_text()) {
+      read_chat(answer(columns_.chosen), answer(columns_.rejected), RowLayout::kStringsAsChat);
+    } else {
+      read_chat(dialogue(columns_.chosen), dialogue(columns_.rejected), RowLayout::kWholeChats);
+    }
+  }
+
+  /// Whether strings are the turns of a chat, not pieces of one text.
+  [[nodiscard]] bool has_roles() const {
+    if (!schema_.prompt_format.empty() || !columns_.prompt) return false;
+    if (!columns_.system && !columns_.history && !columns_.prompt.is_named("instruction")) return false;
+    if (!columns_.prompt.is_named("prompt")) return true;
+    const std::string_view prompt = text_in(columns_.prompt);
+    const bool holds_system = !text_in(columns_.system).empty() && contains(prompt, text_in(columns_.system));
+    return !holds_system &&
+           std::ranges::none_of(kTemplateStarts, [&](const char* start) { return prompt.starts_with(start); });
+  }
+
+  [[nodiscard]] bool has_prompt_text() const {
+    return columns_.prompt || (!schema_.prompt_format.empty() && !contains(schema_.prompt_format, "{prompt}"));
+  }
+
+  void read_plain() {
+    const std::string_view chosen = text_of(*columns_.chosen);
+    const std::string_view rejected = text_of(*columns_.rejected);
+    if (columns_.prompt) check_text_or_messages(columns_.prompt);
+    PlainPair pair;
+    if (!has_prompt_text() || texts_hold_prompt(chosen.substr(0, agreement(chosen, rejected)))) {
+      pair = split_texts(chosen, rejected);
+      example_.layout = RowLayout::kWholeStrings;
+      if (!columns_.prompt) refuse_unnamed_prompt(pair);
+    } else {
+      pair = {prompt_text(), std::string(chosen), std::string(rejected)};
+    }
+    note_unread(pair);
+    example_.pair = std::move(pair);
+  }
+
+  /// Two answers that share a word or two are no whole texts if a sentence lies in another column.
+  void refuse_unnamed_prompt(const PlainPair& pair) const {
+    constexpr std::size_t kShortestSurePrompt = 40;
+    if (pair.prompt.size() >= kShortestSurePrompt || pair.prompt.starts_with("\n\nHuman:")) return;
+    for (const auto& item : row_.items()) {
+      const Json& value = item.value();
+      if (!value.is_string() || value == *columns_.chosen || value == *columns_.rejected) continue;
+      const std::string_view text = text_of(value);
+      const bool is_sentence = std::ranges::any_of(text, [](unsigned char byte) { return byte == ' ' || byte > 0x7F; });
+      if (!is_sentence || text.size() <= pair.prompt.size()) continue;
+      throw InputError(
+          fmt::format("the layout is ambiguous: no column is known as the prompt, and '{0}' may be it (the row's "
+                      "columns: {1}). Set columns: prompt={0}, or remove that column if both answers hold the prompt.",
+                      printable(item.key(), 40), keys_of(row_)));
+    }
+  }
+
+  /// Whether a column that was only guessed to be the prompt repeats a part of two whole texts.
+  [[nodiscard]] bool texts_hold_prompt(std::string_view common_start) const {
+    if (columns_.prompt.is_named("prompt") || schema_.columns.contains("prompt") || !schema_.prompt_format.empty()) {
+      return false;
+    }
+    return !text_in(columns_.prompt).empty() && contains(common_start, text_in(columns_.prompt));
+  }
+
+  std::string prompt_text() {
+    std::string prompt(text_in(columns_.prompt));
+    if (const std::string_view input = text_in(columns_.input); !contains(schema_.prompt_format, "{input}")) {
+      prompt.append(prompt.empty() || input.empty() ? "" : "\n").append(input);
+    }
+    if (schema_.prompt_format.empty()) return prompt;
+    used_format_ = true;
+    std::string text;
+    for (std::string_view rest = schema_.prompt_format; !rest.empty();) {
+      const std::string_view name = rest.substr(1, rest.find_first_of("{}", 1) - 1);
+      const auto is_word = [](unsigned char byte) {
+        return std::isalnum(byte) != 0 || byte == '_' || byte == '.' || byte > 0x7F;
+      };
+      if (rest[0] == '{' && !name.empty() && rest.substr(name.size() + 1).starts_with('}') &&
+          std::ranges::all_of(name, is_word)) {
+        text += name == "prompt" ? prompt : placeholder(name);
+        rest.remove_prefix(name.size() + 2);
+      } else {
+        text += rest[0];
+        rest.remove_prefix(rest.starts_with("{{") || rest.starts_with("}}") ? 2 : 1);
+      }
+    }
+    return text;
+  }
+
+  [[nodiscard]] std::string placeholder(std::string_view name) const {
+    if (name == "system" && columns_.system) return std::string(text_in(columns_.system));
+    if (name == "input" && columns_.input) return std::string(text_in(columns_.input));
+    const RowColumn column = find_column(row_, name);
+    if (column) return column->is_number() ? column->dump() : std::string(text_in(column));
+    if (name == "system" || name == "input") return "";
+    throw InputError(
+        fmt::format("prompt_format has {{{0}}}, and the row has no such column (its columns: {1}). Correct it, "
+                    "or write {{{{{0}}}}} for the text itself.",
+                    name, keys_of(row_)));
+  }
+
+  [[nodiscard]] Messages answer(const RowColumn& column) const {
+    Messages messages = read_messages(*column, printable(column.name, 40), "assistant", schema_);
+    if (!messages.empty()) return messages;
+    throw InputError(
+        fmt::format("`{}` is an empty list. Give it the assistant's message.", printable(column.name, 40)));
+  }
+
+  [[nodiscard]] Messages dialogue(const RowColumn& column) const {
+    Messages messages = read_dialogue(text_of(*column));
+    if (!messages.empty()) return messages;
+    throw InputError(
+        fmt::format("the row has no prompt to put through the chat template (its columns: {}). Name one in "
+                    "columns, or set apply_chat_template: false.",
+                    keys_of(row_)));
+  }
+
+  Messages prompt_messages(const ChatPair& pair) {
+    if (!columns_.prompt || columns_.prompt->is_string())
+      return read_messages(prompt_text(), "prompt", "user", schema_);
+    const Json& given = columns_.prompt->contains("messages") ? columns_.prompt->at("messages") : *columns_.prompt;
+    Messages prompt = read_messages(given, printable(columns_.prompt.name, 40), "user", schema_);
+    // A column such as `messages` is often the whole chosen chat.
+    if (!columns_.prompt.is_named("prompt") && prompt.size() > 1 && same_message(prompt.back(), pair.chosen.back())) {
+      prompt.pop_back();
+    }
+    return prompt;
+  }
+
+  void read_chat(Messages chosen, Messages rejected, RowLayout layout) {
+    ChatPair pair{{}, std::move(chosen), std::move(rejected), read_variables()};
+    const RowColumn& prompt = columns_.prompt;
+    if (prompt && !prompt->is_null()) check_text_or_messages(prompt);
+    const bool answers_only = is_assistant(pair.chosen.front()) || is_assistant(pair.rejected.front());
+    const bool has_messages = prompt && prompt->is_structured() && !prompt->empty();
+    const bool has_text = layout == RowLayout::kStringsAsChat || (prompt && prompt->is_string() && is_filled(*prompt));
+    const std::size_t most_shared =
+        std::min(pair.chosen.size(), pair.rejected.size()) - 1;  // each side keeps a message
+
+    // A string beside whole chats, as in UltraFeedback, only repeats their question.
+    if (has_messages || (has_text && answers_only)) {
+      if (!has_messages && prompt) check_text_or_messages(prompt);
+      pair.prompt = prompt_messages(pair);
+      const std::size_t repeated = std::min(
+          {shared_messages(pair.prompt, pair.chosen), shared_messages(pair.prompt, pair.rejected), most_shared});
+      if (repeated == pair.prompt.size()) {
+        drop_first_messages(pair, repeated);
+        example_.remarks.add(Remark::kPromptRepeated);
+      }
+      if (!has_messages) add_history(pair);
+      example_.layout = layout;
+    } else {
+      const std::size_t shared = std::min(shared_messages(pair.chosen, pair.rejected), most_shared);
+      if (shared == 0 && answers_only) {
+        throw InputError(
+            fmt::format("the row has no prompt (its columns: {}). Put the question in `prompt`, or at the "
+                        "start of both `chosen` and `rejected`.",
+                        keys_of(row_)));
+      }
+      pair.prompt.assign(pair.chosen.begin(), pair.chosen.begin() + static_cast<std::ptrdiff_t>(shared));
+      drop_first_messages(pair, shared);
+      example_.layout = RowLayout::kWholeChats;
+    }
+    add_system(pair);
+    for (Messages* part : {&pair.prompt, &pair.chosen, &pair.rejected}) {
+      if (columns_.family == "OpenAI") parse_call_arguments(*part);
+      example_.remarks.add(Remark::kUnknownRole, !std::ranges::all_of(*part, has_usual_role));
+    }
+    note_unread(pair);
+    example_.pair = std::move(pair);
+  }
+
+  void add_history(ChatPair& pair) {
+    if (!columns_.history) return;
+    const Messages history = read_history(*columns_.history, printable(columns_.history.name, 40), schema_);
+    pair.prompt.insert(pair.prompt.begin(), history.begin(), history.end());
+    columns_.history = {};
+  }
+
+  void add_system(ChatPair& pair) const {
+    const std::string_view system = text_in(columns_.system);
+    const Json& first = pair.prompt.empty() ? pair.chosen.front() : pair.prompt.front();
+    const bool is_formatted = used_format_ && contains(schema_.prompt_format, "{system}");
+    if (system.empty() || first["role"] == "system" || is_formatted) return;
+    pair.prompt.insert(pair.prompt.begin(), Json{{"role", "system"}, {"content", system}});
+  }
+
+  [[nodiscard]] Json read_variables() const {
+    Json tools = columns_.tools ? unquoted(*columns_.tools, "tools") : Json();
+    if (tools.is_null() && columns_.prompt) tools = field(*columns_.prompt, "tools");  // OpenAI's `input`
+    if (tools.is_array() && (columns_.family == "ShareGPT" || schema_.only_mapped)) {
+      for (Json& tool : tools) {
+        if (!tool.contains("function")) tool = Json{{"type", "function"}, {"function", tool}};
+      }
+    }
+    Json variables = {{"tools", std::move(tools)}};
+    const Json extra = columns_.variables ? unquoted(*columns_.variables, "chat_template_kwargs") : Json();
+    if (!extra.is_null() && !extra.is_object()) refuse_type(columns_.variables, "an object");
+    for (const char* name : kReservedVariables) {
+      if (extra.contains(name)) {
+        throw InputError(fmt::format("`chat_template_kwargs` sets `{}`, which the trainer decides. Remove it.", name));
+      }
+    }
+    if (extra.is_object()) variables.update(extra);
+    if (const Json& given = variables["tools"]; !given.is_null() && !given.is_array()) {
+      throw InputError(fmt::format("`tools` is a JSON {}. Make it a list of JSON schemas.", given.type_name()));
+    }
+    return variables;
+  }
+
+  void note_unread(const auto& pair) {
+    std::vector<RowColumn> others = columns_.spare;
+    others.insert(others.end(), {columns_.system, columns_.history, columns_.input});
+    for (const RowColumn& column : others) {
+      if (!column || !is_filled(*column) || *column == "[]") continue;
+      example_.remarks.add(Remark::kUnreadColumn, !column->is_string() || !prompt_holds(pair, text_of(*column)));
+    }
+  }
+
+  const Json& row_;
+  const RowSchema& schema_;
+  RowColumns columns_;
+  Example example_;
+  bool used_format_ = false;
+};
 
 }  // namespace
 
-bool is_assistant(const Json& message) { return !is_among(kOtherRoles, text_of(message["role"])); }
-
-std::vector<std::string_view> content_texts(const Json& message) {
-  const Json& content = field(message, "content");
-  if (content.is_string()) return {text_of(content)};
-  std::vector<std::string_view> texts;
-  for (const Json& part : content) {
-    if (const Json& text = field(part, "text"); text.is_string()) texts.push_back(text_of(text));
-  }
-  return texts;
-}
-
-Example read_example(const Json& row) {
-  const Json& chosen = text_or_messages(row, "chosen");
-  const Json& rejected = text_or_messages(row, "rejected");
-  if (chosen.type() != rejected.type()) {
-    throw InputError(fmt::format("`chosen` is a JSON {} and `rejected` a JSON {}. Write both the same way.",
-                                 chosen.type_name(), rejected.type_name()));
-  }
-  Example example = chosen.is_array() || field(row, "prompt").is_array() ? read_chat(row) : read_plain(row);
-  for (const char* column : {"system", "history"}) {
-    example.remarks.add(Remark::kUnreadColumn, is_unread(field(row, column), example));
-  }
-  if (const auto* chat = std::get_if<ChatPair>(&example.pair)) {
-    for (const Messages* part : {&chat->prompt, &chat->chosen, &chat->rejected}) {
-      example.remarks.add(Remark::kUnknownRole, has_unknown_role(*part));
+Example read_example(Json row, const RowSchema& schema) {
+  if (!schema.only.empty()) {
+    Json seen = Json::object();
+    for (const std::string& name : schema.only) {
+      if (const RowColumn column = find_column(row, name)) seen[name] = *column;
     }
+    row = std::move(seen);
   }
-  return example;
+  return RowReader(row, schema).read();
 }
 
 }  // namespace dpo

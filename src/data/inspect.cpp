@@ -5,8 +5,12 @@
 #include <array>
 #include <numeric>
 #include <span>
+#include <stdexcept>
 
+#include "kernels/handle.hpp"
 #include "src/data/dataset.hpp"
+#include "src/data/encoded_row.hpp"
+#include "src/data/sources.hpp"
 #include "src/data/text.hpp"
 
 namespace dpo {
@@ -40,7 +44,8 @@ std::string branch_text(const Tokenizer& tokenizer, const TokenIds& prefix, cons
 /// Collects what the readable view shows, without holding the pairs.
 class Overview {
  public:
-  void add(const TokenizedPair& whole, Pair cut) {
+  void add(const EncodedRow& row, Pair cut) {
+    const TokenizedPair& whole = row.pair;
     const std::size_t longer = std::max(whole.chosen_ids.size(), whole.rejected_ids.size());
     const std::array sizes{whole.prompt_ids.size(), whole.chosen_ids.size(), whole.rejected_ids.size(),
                            whole.prompt_ids.size() + longer};
@@ -49,15 +54,14 @@ class Overview {
     for (const Branch* branch : {&cut.chosen, &cut.rejected}) {
       for (const Branch::Range& range : branch->scored) scored_ += range.end - range.begin;
     }
-    if (first_pairs_.size() < kPairsShown) first_pairs_.push_back(std::move(cut));
+    if (first_pairs_.size() < kPairsShown) first_pairs_.emplace_back(row.has_lines ? "line" : "row", std::move(cut));
   }
 
-  void print(std::FILE* out, std::string_view file, const Dataset& dataset, const Tokenizer& tokenizer) {
-    fmt::print(out, "{}: {} of {} pairs kept\nLayout: {}\n", file, lengths_[0].size(), dataset.rows,
-               describe(dataset.layout));
+  void print(std::FILE* out, const Dataset& dataset, const Tokenizer& tokenizer) {
+    for (const std::string& line : dataset.summary) fmt::print(out, "{}\n", line);
     fmt::print(out, "\nThe first pairs, as the model reads them. Text in ⟦ ⟧ is scored.\n");
-    for (const Pair& pair : first_pairs_) {
-      fmt::print(out, "\nline {}\n  shared    {}\n  chosen    {}\n  rejected  {}\n", pair.line,
+    for (const auto& [unit, pair] : first_pairs_) {
+      fmt::print(out, "\n{} {}\n  shared    {}\n  chosen    {}\n  rejected  {}\n", unit, pair.line,
                  text_between(tokenizer, pair.prefix, 0, pair.prefix.size()),
                  branch_text(tokenizer, pair.prefix, pair.chosen), branch_text(tokenizer, pair.prefix, pair.rejected));
     }
@@ -86,34 +90,78 @@ class Overview {
     }
   }
 
-  std::vector<Pair> first_pairs_;
+  std::vector<std::pair<std::string_view, Pair>> first_pairs_;
   std::array<std::vector<std::size_t>, kParts.size()> lengths_;
   std::int64_t tokens_ = 0;
   std::int64_t scored_ = 0;
 };
 
-void print_json(std::FILE* out, const TokenizedPair& pair) {
-  fmt::print(out, "{{\"prompt_ids\":[{}],\"chosen_ids\":[{}],\"rejected_ids\":[{}]}}\n",
-             fmt::join(pair.prompt_ids, ","), fmt::join(pair.chosen_ids, ","), fmt::join(pair.rejected_ids, ","));
+/// Nothing where all of the answer is scored.
+std::string scored_field(std::string_view name, const TokenIds& answer, const std::vector<Branch::Range>& scored) {
+  if (scored.size() == 1 && scored[0].begin == 0 && scored[0].end == std::ssize(answer)) return "";
+  std::string ranges;
+  for (const Branch::Range& range : scored)
+    ranges += fmt::format("{}[{},{}]", ranges.empty() ? "" : ",", range.begin, range.end);
+  return fmt::format(",\"{}\":[{}]", name, ranges);
 }
+
+std::string json_line(const TokenizedPair& pair) {
+  return fmt::format("{{\"prompt_ids\":[{}],\"chosen_ids\":[{}],\"rejected_ids\":[{}]{}{}}}\n",
+                     fmt::join(pair.prompt_ids, ","), fmt::join(pair.chosen_ids, ","),
+                     fmt::join(pair.rejected_ids, ","),
+                     scored_field("chosen_scored", pair.chosen_ids, pair.chosen_scored),
+                     scored_field("rejected_scored", pair.rejected_ids, pair.rejected_scored));
+}
+
+/// Holds lines back on disk, so that a data set which is refused prints nothing.
+class HeldLines {
+ public:
+  void add(std::string_view line) {
+    if (file_.get() != nullptr) std::fwrite(line.data(), 1, line.size(), file_.get());
+  }
+
+  void print(std::FILE* out) {
+    if (file_.get() == nullptr || std::fflush(file_.get()) != 0 || std::ferror(file_.get()) != 0) {
+      throw std::runtime_error("/tmp has no room for the token ids. Free some, or take a slice of the data.");
+    }
+    std::rewind(file_.get());
+    std::vector<char> block(std::size_t{1} << 16);
+    while (const std::size_t size = std::fread(block.data(), 1, block.size(), file_.get())) {
+      fmt::print(out, "{}", std::string_view(block.data(), size));
+    }
+  }
+
+ private:
+  Handle<std::FILE*, std::fclose> file_{std::tmpfile()};
+};
 
 }  // namespace
 
+void PairSource::inspect(const World& world, std::FILE* out) const { show(options_, world, out); }
+
 void PairSource::inspect(const std::string& dataset_name, const World& world, std::FILE* out) const {
+  show(naming(dataset_name), world, out);
+}
+
+void PairSource::show(const Options& options, const World& world, std::FILE* out) const {
   Overview overview;
-  std::vector<TokenizedPair> pairs;  // held back, so that a file which is refused prints nothing
-  const Dataset dataset = read(dataset_name, world, [&](const TokenizedPair& whole, Pair cut) {
-    if (!world.leads()) return;
-    if (options_.json) {
-      pairs.push_back(whole);
-    } else {
+  std::optional<HeldLines> lines;
+  if (options.json && world.leads()) lines.emplace();
+  const Dataset dataset = read(options, Purpose::training, world, [&](const EncodedRow& whole, Pair cut) {
+    if (lines) {
+      lines->add(json_line(whole.pair));
+    } else if (world.leads()) {
       overview.add(whole, std::move(cut));
     }
   });
   world.on_leader([&] {
-    for (const TokenizedPair& pair : pairs) print_json(out, pair);
-    if (!options_.json) overview.print(out, dataset_name, dataset, tokenizer_);
-    for (const std::string& note : dataset.notes) fmt::print(options_.json ? stderr : out, "note: {}\n", note);
+    if (lines) {
+      lines->print(out);
+      for (const std::string& line : dataset.summary) fmt::print(stderr, "{}\n", line);
+    } else {
+      overview.print(out, dataset, tokenizer_);
+    }
+    for (const std::string& note : dataset.notes) fmt::print(lines ? stderr : out, "note: {}\n", note);
   });
 }
 

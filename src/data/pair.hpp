@@ -36,7 +36,8 @@ struct Pair {
   TokenIds prefix;  ///< never scored; may be empty
   Branch chosen;
   Branch rejected;
-  std::int64_t line = 0;  ///< in the data file, from 1
+  std::int64_t line = 0;  ///< in the data file, from 1; the row, where the file has no lines
+  std::int32_t file = 0;  ///< among the data set's files
 
   [[nodiscard]] std::int64_t tokens() const {
     return static_cast<std::int64_t>(prefix.size() + chosen.tokens.size() + rejected.tokens.size());

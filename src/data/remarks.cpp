@@ -16,6 +16,8 @@ std::string_view wording(Remark remark) {
     case Remark::kNothingScored:
       return "dropped {}: one side has no token to score. Give each side an assistant's answer within max_length.";
     case Remark::kCut: return "cut {} to max_length. Raise max_length to keep all of the text.";
+    case Remark::kPartCut:
+      return "cut {} to max_prompt_length or max_completion_length. Raise them to keep all of the text.";
     case Remark::kIdentical:
       return "in {} the two answers are identical, so there is no preference to learn. Remove those rows.";
     case Remark::kIdenticalWhenCut:
@@ -41,7 +43,8 @@ std::string_view wording(Remark remark) {
              "template that was made for this tokenizer.";
     case Remark::kEmptyAnswer: return "in {} an answer is empty, so only its end is scored. Check those rows.";
     case Remark::kEmptyPrompt:
-      return "in {} the prompt is empty, or the two sides share none. Check that the prompt's column is `prompt`.";
+      return "in {} the prompt is empty, or the two sides share none. Name its column `prompt`, or set columns: "
+             "prompt=NAME.";
     case Remark::kTwoStartTokens:
       return "in {} the text starts with two BOS tokens. Remove the BOS text from the prompt: the tokenizer adds it.";
     case Remark::kPromptRepeated:
@@ -50,7 +53,13 @@ std::string_view wording(Remark remark) {
       return "in {} a message has an unusual role, which many chat templates skip. Use system, user, assistant or "
              "tool.";
     case Remark::kUnreadColumn:
-      return "in {} a `system` or `history` column holds text that is not read. Move it into the prompt.";
+      return "in {} a `system`, `history`, `input` or `context` column holds text that is not read. To use it, name it "
+             "in columns or prompt_format, or set apply_chat_template: true.";
+    case Remark::kMappedColumnMissing:
+      return "in {} a column that `columns` or dataset_info.json names is missing, and is taken as empty. Check its "
+             "name.";
+    case Remark::kFormatUnused:
+      return "in {} prompt_format is not applied, because the prompt is not a string in a column of its own.";
     case Remark::kOtherLayout:
       return "in {} the layout is not that of the first row. Each row is read by its own; check that no column is "
              "missing.";
@@ -60,25 +69,34 @@ std::string_view wording(Remark remark) {
 
 }  // namespace
 
-void Tally::count(std::int64_t line, const Remarks& remarks) {
+void Tally::count(std::int32_t file, RowPlace place, const Remarks& remarks) {
   ++rows_;
   for (std::size_t kind = 0; kind < kRemarkKinds; ++kind) {
     if (!remarks.has(static_cast<Remark>(kind))) continue;
     Count& count = counts_[kind];
     ++count.pairs;
-    if (count.first_lines.size() < kLinesShown) count.first_lines.push_back(line);
+    if (count.first_places.size() < kLinesShown) count.first_places.emplace_back(file, place);
   }
 }
 
-std::vector<std::string> Tally::notes(std::string_view file) const {
+std::vector<std::string> Tally::notes(std::string_view label, const std::vector<std::string>& files) const {
   std::vector<std::string> notes;
   for (std::size_t kind = 0; kind < kRemarkKinds; ++kind) {
     const Count& count = counts_[kind];
     if (count.pairs == 0) continue;
-    const std::string which = fmt::format("{} of {} {} ({} {}{})", count.pairs, rows_, rows_ == 1 ? "pair" : "pairs",
-                                          count.pairs == 1 ? "line" : "lines", fmt::join(count.first_lines, ", "),
-                                          count.pairs > std::ssize(count.first_lines) ? ", ..." : "");
-    notes.push_back(fmt::format("{}: {}", file, fmt::format(fmt::runtime(wording(static_cast<Remark>(kind))), which)));
+    std::vector<std::string> places;
+    for (const auto& [file, place] : count.first_places) {
+      places.push_back(files.empty() ? std::to_string(place.number)
+                                     : describe(std::filesystem::path(files[file]).filename(), place));
+    }
+    if (files.empty()) {
+      places[0].insert(
+          0, fmt::format("{}{} ", count.first_places[0].second.is_line ? "line" : "row", count.pairs == 1 ? "" : "s"));
+    }
+    if (count.pairs > std::ssize(places)) places.emplace_back("...");
+    const std::string which =
+        fmt::format("{} of {} {} ({})", count.pairs, rows_, rows_ == 1 ? "pair" : "pairs", fmt::join(places, ", "));
+    notes.push_back(fmt::format("{}: {}", label, fmt::format(fmt::runtime(wording(static_cast<Remark>(kind))), which)));
   }
   return notes;
 }

@@ -5,7 +5,10 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
+
+#include "io/tables/table.hpp"
 
 namespace dpo {
 
@@ -14,6 +17,7 @@ enum class Remark : std::uint8_t {
   kPromptTooLong,
   kNothingScored,
   kCut,
+  kPartCut,
   kIdentical,
   kIdenticalWhenCut,
   kBoundaryMoved,
@@ -29,6 +33,8 @@ enum class Remark : std::uint8_t {
   kPromptRepeated,
   kUnknownRole,
   kUnreadColumn,
+  kMappedColumnMissing,
+  kFormatUnused,
   kOtherLayout,
 };
 inline constexpr std::size_t kRemarkKinds = static_cast<std::size_t>(Remark::kOtherLayout) + 1;
@@ -46,18 +52,19 @@ class Remarks {
   std::bitset<kRemarkKinds> kinds_;
 };
 
-/// Counts the remarks on a file's pairs.
+/// Counts the remarks on a data set's pairs.
 class Tally {
  public:
-  void count(std::int64_t line, const Remarks& remarks);
+  void count(std::int32_t file, RowPlace place, const Remarks& remarks);
   [[nodiscard]] std::int64_t rows() const { return rows_; }
-  /// One message for each kind of remark that was made, with its count and first lines.
-  [[nodiscard]] std::vector<std::string> notes(std::string_view file) const;
+  /// One message for each kind of remark that was made, with its count and first places. Those name their
+  /// files, unless `files` is empty.
+  [[nodiscard]] std::vector<std::string> notes(std::string_view label, const std::vector<std::string>& files) const;
 
  private:
   struct Count {
     std::int64_t pairs = 0;
-    std::vector<std::int64_t> first_lines;
+    std::vector<std::pair<std::int32_t, RowPlace>> first_places;
   };
   std::array<Count, kRemarkKinds> counts_;
   std::int64_t rows_ = 0;

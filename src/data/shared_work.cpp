@@ -22,10 +22,11 @@ std::string read_batch(const NextRecord& next, std::size_t size, std::exception_
   std::string batch;
   try {
     while (batch.size() < size) {
-      const std::optional<Record> record = next();
-      if (!record) break;
-      wire::put(batch, record->line);
-      wire::put(batch, record->text);
+      const std::optional<FileRecord> row = next();
+      if (!row) break;
+      wire::put(batch, row->file);
+      wire::put(batch, row->record.place);
+      wire::put(batch, row->record.text);
     }
   } catch (const std::exception&) {
     failure = std::current_exception();
@@ -34,19 +35,20 @@ std::string read_batch(const NextRecord& next, std::size_t size, std::exception_
 }
 
 /// Shares are consecutive, so the lowest rank that fails has the first broken line.
-std::vector<Record> own_share(std::string_view batch, const World& world) {
-  std::vector<Record> share;
+std::vector<FileRecord> own_share(std::string_view batch, const World& world) {
+  std::vector<FileRecord> share;
   const std::size_t size = batch.size();
-  for (Record record; !batch.empty();) {
+  for (FileRecord row; !batch.empty();) {
     const auto owner = static_cast<int>((size - batch.size()) * world.size() / size);
-    wire::take(batch, record.line);
-    wire::take(batch, record.text);
-    if (owner == world.rank()) share.push_back(record);
+    wire::take(batch, row.file);
+    wire::take(batch, row.record.place);
+    wire::take(batch, row.record.text);
+    if (owner == world.rank()) share.push_back(row);
   }
   return share;
 }
 
-std::string encode_on_threads(std::span<const Record> records, const EncodeRecord& encode, int threads) {
+std::string encode_on_threads(std::span<const FileRecord> records, const EncodeRecord& encode, int threads) {
   std::vector<EncodedRow> rows(records.size());
   std::vector<std::exception_ptr> failures(records.size());
   std::atomic<std::size_t> claimed = 0;
@@ -75,8 +77,7 @@ std::string encode_on_threads(std::span<const Record> records, const EncodeRecor
 
 }  // namespace
 
-void encode_together(const World& world, const NextRecord& next, const EncodeRecord& encode,
-                     const std::function<void(EncodedRow)>& take) {
+void encode_together(const World& world, const NextRecord& next, const EncodeRecord& encode, const TakePacked& take) {
   const std::size_t batch_size = std::min(kLargestBatch, kBytesPerThread * world.size() * world.threads());
   std::exception_ptr failure;
   for (;;) {
@@ -85,9 +86,7 @@ void encode_together(const World& world, const NextRecord& next, const EncodeRec
     if (batch.empty()) break;
     std::string packed;
     world.together([&] { packed = encode_on_threads(own_share(batch, world), encode, world.threads()); });
-    for (const std::string& share : world.all_gather(packed)) {
-      for (std::string_view rest = share; !rest.empty();) take(unpack_row(rest));
-    }
+    for (const std::string& share : world.all_gather(packed)) take(share);
   }
   world.on_leader([&] {
     if (failure) std::rethrow_exception(failure);

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <cctype>
 #include <cstring>
 
 namespace dpo {
@@ -49,6 +50,17 @@ std::size_t character_start(std::string_view text, std::size_t offset) {
 
 bool contains(std::string_view text, std::string_view part) {
   return part.empty() || memmem(text.data(), text.size(), part.data(), part.size()) != nullptr;
+}
+
+std::string folded(std::string_view name) {
+  constexpr std::string_view kNoBreakSpace = "\xC2\xA0";
+  std::string letters;
+  for (const unsigned char letter : name) {
+    if (std::isspace(letter) != 0 || letter == '_' || letter == '-') continue;
+    letters.push_back(static_cast<char>(std::tolower(letter)));
+    if (letters.ends_with(kNoBreakSpace)) letters.resize(letters.size() - kNoBreakSpace.size());
+  }
+  return letters;
 }
 
 std::string printable(std::string_view text, std::size_t longest) {

@@ -19,6 +19,9 @@ std::size_t character_start(std::string_view text, std::size_t offset);
 /// Takes linear time on any text, which std::string::find does not.
 bool contains(std::string_view text, std::string_view part);
 
+/// A name in lower case, without spaces, underscores or hyphens.
+std::string folded(std::string_view name);
+
 /// Text from a data file, fit for one line of a terminal: control characters are escaped, and the middle of a text
 /// of more than `longest` bytes is left out.
 std::string printable(std::string_view text, std::size_t longest);

@@ -32,9 +32,56 @@ Branch after_prefix(const Branch& side, std::int32_t prefix) {
   return branch;
 }
 
+void keep_first(std::size_t count, TokenIds& answer, std::vector<Branch::Range>& scored) {
+  if (answer.size() <= count) return;
+  answer.resize(count);
+  const auto end = static_cast<std::int32_t>(count);
+  std::erase_if(scored, [&](const Branch::Range& range) { return range.begin >= end; });
+  if (!scored.empty()) scored.back().end = std::min(scored.back().end, end);
+}
+
+void keep_first_of_answers(std::size_t count, TokenizedPair& pair) {
+  keep_first(count, pair.chosen_ids, pair.chosen_scored);
+  keep_first(count, pair.rejected_ids, pair.rejected_scored);
+}
+
+std::int64_t longer_answer(const TokenizedPair& pair) {
+  return std::max(std::ssize(pair.chosen_ids), std::ssize(pair.rejected_ids));
+}
+
+/// LLaMA-Factory's rule: a part shorter than half of `length` stays whole; else both shrink by the same share.
+void shorten_both(std::int64_t length, TokenizedPair& pair) {
+  const std::int64_t prompt = std::ssize(pair.prompt_ids);
+  std::int64_t answer = longer_answer(pair);
+  if (prompt + answer <= length) return;
+  if (2 * answer >= length) {
+    const double share = static_cast<double>(answer) / static_cast<double>(prompt + answer);
+    answer = 2 * prompt < length ? length - prompt : static_cast<std::int64_t>(static_cast<double>(length) * share);
+  }
+  keep_first_of_answers(answer, pair);
+  pair.prompt_ids.resize(std::min(prompt, length - answer));
+}
+
+/// Applies the limits that come before the cut to `max_length`.
+TokenizedPair shortened(TokenizedPair pair, const Options& options, Remarks& remarks) {
+  const std::int64_t prompt = std::ssize(pair.prompt_ids);
+  const std::int64_t excess = std::max<std::int64_t>(prompt - options.max_prompt_length.value_or(prompt), 0);
+  const std::int64_t answer = options.max_completion_length.value_or(longer_answer(pair));
+  remarks.add(Remark::kPartCut, excess > 0 || longer_answer(pair) > answer);
+  pair.prompt_ids.erase(pair.prompt_ids.begin(), pair.prompt_ids.begin() + excess);
+  keep_first_of_answers(answer, pair);
+  if (options.truncation_mode == "proportional" && options.max_length) {
+    remarks.add(Remark::kCut, std::ssize(pair.prompt_ids) + longer_answer(pair) > *options.max_length);
+    shorten_both(*options.max_length, pair);
+  }
+  return pair;
+}
+
 }  // namespace
 
-Pair truncate(const TokenizedPair& whole, const Options& options, Remarks& remarks) {
+Pair truncate(const TokenizedPair& given, const Options& options, Remarks& remarks) {
+  Remarks cuts = remarks;
+  const TokenizedPair whole = shortened(given, options, cuts);
   const std::int64_t max_length = options.max_length.value_or(std::numeric_limits<std::int64_t>::max());
   const bool keep_end = options.truncation_mode == "keep_end";
   const std::int64_t prompt = std::ssize(whole.prompt_ids);
@@ -45,9 +92,9 @@ Pair truncate(const TokenizedPair& whole, const Options& options, Remarks& remar
     return {};
   }
 
-  const bool identical = whole.chosen_ids == whole.rejected_ids;
-  remarks.add(Remark::kCut,
-              prompt + std::max(std::ssize(whole.chosen_ids), std::ssize(whole.rejected_ids)) > max_length);
+  const bool identical = given.chosen_ids == given.rejected_ids;
+  remarks = cuts;  // a dropped pair does not count as cut
+  remarks.add(Remark::kCut, prompt + longer_answer(whole) > max_length);
   remarks.add(Remark::kIdentical, identical);
   remarks.add(Remark::kIdenticalWhenCut, !identical && chosen.tokens == rejected.tokens);
 

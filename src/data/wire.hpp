@@ -6,16 +6,22 @@
 #include <string_view>
 #include <type_traits>
 
-/// Values as bytes, for the ranks of one job: they run the same program, so no format is fixed.
+/// Values as bytes, for one build of the program to read back: no format is fixed.
 namespace dpo::wire {
 
 template <typename T>
 void put(std::string& bytes, const T& value) {
   if constexpr (std::is_trivially_copyable_v<T>) {
     bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
-  } else {  // a string, or a vector of plain values
+  } else if constexpr (requires { value.second; }) {
+    put(bytes, value.first);
+    put(bytes, value.second);
+  } else if constexpr (std::is_trivially_copyable_v<typename T::value_type>) {
     put(bytes, value.size());
     bytes.append(reinterpret_cast<const char*>(value.data()), value.size() * sizeof(typename T::value_type));
+  } else {
+    put(bytes, value.size());
+    for (const auto& item : value) put(bytes, item);
   }
 }
 
@@ -31,8 +37,18 @@ void take(std::string_view& bytes, T& value) {
   } else {
     std::size_t size = 0;
     take(bytes, size);
-    value.resize(size);
-    take_bytes(bytes, value.data(), size * sizeof(typename T::value_type));
+    if constexpr (requires { typename T::key_type; }) {
+      for (typename T::key_type key; size-- > 0;) {
+        take(bytes, key);
+        take(bytes, value[key]);
+      }
+    } else if constexpr (std::is_trivially_copyable_v<typename T::value_type>) {
+      value.resize(size);
+      take_bytes(bytes, value.data(), size * sizeof(typename T::value_type));
+    } else {
+      value.resize(size);
+      for (auto& item : value) take(bytes, item);
+    }
   }
 }
 

@@ -7,7 +7,7 @@
 #include <array>
 
 #include "io/files.hpp"
-#include "io/json_lines.hpp"
+#include "io/tables/table.hpp"
 #include "kernels/handle.hpp"
 #include "src/data/truncation.hpp"
 #include "tests/data/reading.hpp"
@@ -96,14 +96,21 @@ TEST(Data, ABrokenLineIsRefusedWithItsPlaceAndCause) {
       {R"({"score": 1e999})", "too large"},
       {R"({"a": )" + repeated("[", 100000), "64 levels"},
       {"{" + repeated(R"("a": 1,)", 2000), "1024 keys"},
-      {repeated("x", JsonLines::kLongestLine + 1), "longer than 16 MiB"},
+      {repeated("x", kLargestRow + 1), "longer than 16 MiB"},
       {R"({"prompt": "1", "Chosen\u001b": "2"})", R"(no `chosen` (its columns: 'prompt', 'Chosen\u001b'))"},
       {R"({"prompt": "1", "chosen": "2", "rejected": null})", "`rejected` is a JSON null"},
       {R"({"prompt": 1, "chosen": "2", "rejected": "3"})", "`prompt` is a JSON number"},
       {R"({"prompt": "1", "chosen": "2", "rejected": []})", "the same way"},
       {R"({"prompt": "1", "chosen": [], "rejected": []})", "empty list"},
-      {R"({"question": "1", "chosen": "2", "rejected": "3"})", "'question' is not read"},
-      {R"({"Prompt ": "1", "chosen": "2", "rejected": "3"})", "'Prompt ' is not read"},
+      {R"({"task": "Add 1 and 1", "chosen": "2", "rejected": "3"})", "'task' may be it"},
+      {R"({"question": "1", "query": "4", "chosen": "2", "rejected": "3"})", "may be 'question' or 'query'"},
+      {R"({"Prompt": "1", "PROMPT": "4", "chosen": "2", "rejected": "3"})", "both 'Prompt' and 'PROMPT'"},
+      {R"({"chosen": "2", "rejected": "3", "response_j": "4", "response_k": "5"})", "or `response_j` and"},
+      {R"({"data": [{"chosen": "2", "rejected": "3"}]})", "inside 'data'"},
+      {R"({"prompt": "1", "chosen": "2", "rejected": "3", "images": ["a.png"]})", "only text is trained"},
+      {R"({"prompt": "1", "chosen": "2", "rejected": "3", "history": ["a"]})", "not a list of earlier turns"},
+      {R"({"prompt_ids": [1], "chosen_ids": [-100], "rejected_ids": [2]})", "-100, which is no token id"},
+      {R"({"prompt_ids": [1], "chosen_ids": [1], "rejected_ids": [2], "chosen_scored": [[0, 2]]})", "within the"},
       {"{" + answers + "}", "has no prompt"},
       {R"({"prompt": ["1"], )" + answers + "}", "message 1 of `prompt` is a JSON string"},
       {R"({"prompt": [{"from": "human"}], )" + answers + "}", "no string `role` (its keys: 'from')"},
@@ -125,28 +132,13 @@ TEST(Data, ABrokenLineIsRefusedWithItsPlaceAndCause) {
   }
 }
 
-TEST(Data, OtherFormatsAreNamed) {
-  const std::vector<std::pair<std::string, std::string>> cases{
-      {"[\n" + kRow + "\n]", "a JSON array"},
-      {"{\n  \"prompt\": \"1\"\n}", "several lines"},
-      {"prompt,chosen,rejected\n1,2,3\n", "CSV"},
-      {"prompt\tchosen\trejected\n", "TSV"},
-      {"PAR1\x15\x04", "Parquet"},
-      {"\x1F\x8B\x08", "gzip"},
-      {"\xFF\xFE{\0"s, "UTF-16"},
-      {"{\0\"\0"s, "UTF-16"},
-      {"version https://git-lfs.github.com/spec/v1\n", "Git LFS"},
-      {"", "holds no pair"},
-      {"\n\n", "holds no pair"},
-  };
+TEST(Data, NoRowsAreRefused) {
   const Reading reading(golden_model("qwen2"));
-  for (const auto& file : cases) {
-    EXPECT_THAT(refusal([&] { (void)reading.load(file.first); }),
-                AllOf(HasSubstr("rows.jsonl:"), HasSubstr(file.second)));
+  for (const char* text : {"", "\n\n", "[]", "prompt,chosen,rejected\n"}) {
+    EXPECT_THAT(refusal([&] { (void)reading.load(text); }), HasSubstr("rows.jsonl: holds no pair"));
   }
   const PairSource source({}, golden_model("qwen2"), 0);
   EXPECT_THAT(refusal([&] { (void)source.load("absent.jsonl", world()); }), HasSubstr("absent.jsonl: cannot be read"));
-  EXPECT_THAT(refusal([&] { (void)source.load(golden_dir(), world()); }), HasSubstr("directory"));
 }
 
 TEST(Data, ManyBatchesKeepTheFilesOrderAndReportItsFirstBrokenLine) {
@@ -168,7 +160,7 @@ TEST(Data, ManyBatchesKeepTheFilesOrderAndReportItsFirstBrokenLine) {
     ASSERT_EQ(dataset.pairs[line - 1].line, line);
     ASSERT_EQ(reading.tokenizer().decode(dataset.pairs[line - 1].prefix), std::to_string(line));
   }
-  const std::string too_long(JsonLines::kLongestLine + 1, 'x');
+  const std::string too_long(kLargestRow + 1, 'x');
   for (const int line : {1, 500, 2222, kRows}) {
     EXPECT_THAT(refusal([&] { (void)reading.load(rows(line) + too_long); }),
                 HasSubstr(fmt::format(".jsonl:{}: ", line)));
@@ -247,6 +239,32 @@ TEST(Truncation, CutsEachSideAndSharesWhatIsCommonAndUnscored) {
     EXPECT_EQ(pair.chosen.scored, want.chosen.scored);
     EXPECT_EQ(pair.rejected.tokens, want.rejected.tokens);
     EXPECT_EQ(pair.rejected.scored, want.rejected.scored);
+  }
+}
+
+TEST(Truncation, LimitsThePromptAndTheAnswersOnTheirOwn) {
+  struct Case {
+    Options options;
+    TokenIds prompt;
+    TokenIds prefix;
+    TokenIds chosen;
+  };
+  const std::vector<Case> cases{
+      {{.max_prompt_length = 2}, {1, 2, 3}, {2, 3}, {6, 7, 8, 9}},
+      {{.max_completion_length = 2}, {1, 2, 3}, {1, 2, 3}, {6, 7}},
+      {{.max_length = 3, .max_prompt_length = 2}, {1, 2, 3}, {2, 3}, {6}},
+      {{.max_length = 9, .truncation_mode = "proportional"}, {1, 2, 3, 4, 5, 6}, {1, 2, 3, 4, 5}, {6, 7, 8, 9}},
+      {{.max_length = 5, .truncation_mode = "proportional"}, {1, 2}, {1, 2}, {6, 7, 8}},
+      {{.max_length = 6, .truncation_mode = "proportional"}, {1, 2, 3, 4, 5}, {1, 2, 3, 4}, {6, 7}},
+  };
+  for (const Case& want : cases) {
+    SCOPED_TRACE(&want - cases.data());
+    Remarks remarks;
+    const Pair pair = truncate({want.prompt, {6, 7, 8, 9}, {5}, 1, {{0, 4}}, {{0, 1}}}, want.options, remarks);
+    EXPECT_EQ(pair.prefix, want.prefix);
+    EXPECT_EQ(pair.chosen.tokens, want.chosen);
+    EXPECT_THAT(pair.chosen.scored, ElementsAre(Range{0, static_cast<std::int32_t>(want.chosen.size())}));
+    EXPECT_TRUE(remarks.has(Remark::kCut) || remarks.has(Remark::kPartCut));
   }
 }
 

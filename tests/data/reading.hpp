@@ -24,10 +24,16 @@ inline TokenIds joined(TokenIds first, const TokenIds& second) {
   return first;
 }
 
+inline Options cached_in(const Scratch& scratch, Options options) {
+  options.cache_dir = scratch / "cache";
+  return options;
+}
+
 /// Reads rows given as text, with one model's tokenizer.
 class Reading {
  public:
-  explicit Reading(const std::filesystem::path& model, const Options& options = {}) : source_(options, model, 0) {}
+  explicit Reading(const std::filesystem::path& model, const Options& options = {})
+      : source_(cached_in(scratch_, options), model, 0) {}
 
   /// The same path on every rank, which only rank 0 reads.
   [[nodiscard]] std::string write(std::string_view rows) const {

@@ -205,7 +205,7 @@ TEST(Tokens, OddRowsAreKeptAndCounted) {
       {chat_row({say("human", "Hi")}, {say("gpt", "Yo")}, {assistant("No")}), "unusual role"},
       {plain_row("Hi", "", " No"), "an answer is empty"},
       {plain_row("<|begin|>Hi", " Yo", " No"), "two BOS"},
-      {R"({"system": "Be kind.", "prompt": "Hi", "chosen": " Yo", "rejected": " No"})", "is not read"},
+      {R"({"context": "Be kind.", "prompt": "Hi", "chosen": " Yo", "rejected": " No"})", "is not read"},
       {R"({"chosen": "The sun", "rejected": "The moon"})", "layout is not"},
       {chat_row({user("Hi")}, {call}, {assistant("No")}), "drops part of an answer"},
       {chat_row({user("Hi")}, {assistant("Yo")}, {assistant("No")}, R"(, "tools": [{}])"), "ignores `tools`"},

@@ -1,0 +1,238 @@
+#include <csv.h>
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "io/tables/formats.hpp"
+#include "kernels/errors.hpp"
+
+namespace dpo::tables {
+namespace {
+
+using Cells = std::vector<std::string>;
+
+constexpr std::array kDelimiters{',', '\t', ';', '|'};
+constexpr std::int64_t kLastHeaderLine = 50;
+constexpr std::size_t kMostColumns = 1024;
+
+bool is_blank(std::string_view cell) { return cell.find_first_not_of(" \t\r\n\x1A") == std::string_view::npos; }
+
+std::ptrdiff_t filled(const Cells& cells) { return std::ssize(cells) - std::ranges::count_if(cells, is_blank); }
+
+/// libcsv, fed a line at a time.
+class CellParser {
+ public:
+  /// Spaces around a cell are its text, as in " blue.", unless the file is `padded`.
+  CellParser(char delimiter, bool padded) {
+    csv_init(&parser_, CSV_STRICT | CSV_REPALL_NL);
+    csv_set_delim(&parser_, delimiter);
+    csv_set_blk_size(&parser_, std::size_t{1} << 16);
+    if (!padded) csv_set_space_func(&parser_, [](unsigned char) { return 0; });
+  }
+  ~CellParser() { csv_free(&parser_); }
+  CellParser(const CellParser&) = delete;
+  CellParser& operator=(const CellParser&) = delete;
+
+  /// False if text follows a closing quote.
+  bool feed(std::string_view text) {
+    for (text.remove_prefix(parse(text)); !text.empty(); text.remove_prefix(parse(text))) {
+      if (parser_.quoted != 0) return text.find_first_not_of(" \t") == std::string_view::npos;
+      // A quote inside an unquoted cell, as in 5" pipe, is only text.
+      csv_set_opts(&parser_, CSV_REPALL_NL);
+      text.remove_prefix(parse(text.substr(0, 1)));
+      csv_set_opts(&parser_, CSV_STRICT | CSV_REPALL_NL);
+    }
+    return true;
+  }
+
+  /// The row that `ending` completes; none if it lies inside quotes.
+  std::optional<Cells> end_line(std::string_view ending) {
+    parse(ending);
+    if (!std::exchange(row_ended_, false)) return std::nullopt;
+    return std::exchange(cells_, {});
+  }
+
+ private:
+  std::size_t parse(std::string_view text) {
+    const auto on_cell = [](void* bytes, std::size_t size, void* self) {
+      Cells& cells = static_cast<CellParser*>(self)->cells_;
+      if (cells.size() <= kMostColumns) cells.emplace_back(std::string_view(static_cast<const char*>(bytes), size));
+    };
+    const auto on_row = [](int, void* self) { static_cast<CellParser*>(self)->row_ended_ = true; };
+    return csv_parse(&parser_, text.data(), text.size(), on_cell, on_row, this);
+  }
+
+  csv_parser parser_{};
+  Cells cells_;
+  bool row_ended_ = false;
+};
+
+struct Header {
+  Cells names;
+  char delimiter = ',';
+  bool padded = false;  ///< written as "a, b, c"
+};
+
+Header split_header(std::string_view line, char delimiter) {
+  CellParser parser(delimiter, true);
+  if (!parser.feed(line)) return {};
+  Header header{parser.end_line("\n").value_or(Cells()), delimiter, true};
+  for (std::size_t at = line.find(delimiter); at < line.size() - 1; at = line.find(delimiter, at + 1)) {
+    header.padded = header.padded && line[at + 1] == ' ';
+  }
+  return header;
+}
+
+/// How a list or one message starts, once spaces are gone and either quote is written as '.
+bool starts_as_messages(std::string_view cell) {
+  std::string start(cell.substr(0, 40));
+  std::erase_if(start, [](char byte) { return byte == ' ' || byte == '\n' || byte == '['; });
+  std::ranges::replace(start, '"', '\'');
+  const bool has_role = cell.find("role") != std::string_view::npos || cell.find("from") != std::string_view::npos;
+  return has_role && std::ranges::any_of(std::array{"{'role':", "{'content':", "{'from':", "{'value':"},
+                                         [&](const char* key) { return start.starts_with(key); });
+}
+
+class CsvRows final : public DataTable {
+ public:
+  CsvRows(TextInput input, const HeaderTest& is_header)
+      : input_(std::move(input)), header_(find_header(is_header)), parser_(header_.delimiter, header_.padded) {
+    if (header_.names.size() > kMostColumns) {
+      refuse(input_.line(), fmt::format("the header has more than {} columns. Remove some.", kMostColumns));
+    }
+    for (const std::string& name : header_.names) {
+      if (is_blank(name) || std::ranges::count(header_.names, name) == 1) continue;
+      refuse(input_.line(),
+             fmt::format("the header has the column {} twice. Rename one.", in_quotes(name, input_.line())));
+    }
+    // Where rows end in CRLF, so do the lines within cells, as a rule.
+    keeps_endings_ = input_.ending() == "\n";
+  }
+
+  std::optional<Record> next() override {
+    for (;;) {
+      const std::int64_t line = input_.line() + 1;
+      const std::optional<Cells> cells = read_cells(line);
+      if (!cells) return std::nullopt;
+      if (*cells == header_.names) {
+        ++repeated_headers_;
+      } else if (filled(*cells) > 0) {
+        return Record{{line}, as_json(*cells, line)};
+      }
+    }
+  }
+
+  [[nodiscard]] std::vector<std::string> notes() const override {
+    std::vector<std::string> notes;
+    const auto note = [&](std::int64_t count, std::string_view what) {
+      if (count == 0) return;
+      notes.push_back(
+          fmt::format("{}: skipped {} {} {}.", input_.path().string(), count, count == 1 ? "line" : "lines", what));
+    };
+    note(titles_, "above the header");
+    note(repeated_headers_, "with the header again");
+    return notes;
+  }
+
+ private:
+  Header find_header(const HeaderTest& is_header) {
+    Header widest;
+    std::int64_t widest_line = 1;
+    for (std::string line; input_.line() < kLastHeaderLine && input_.read_line(line);) {
+      if (line.find_first_not_of(" \t,;|") == std::string::npos) continue;
+      for (const char delimiter : kDelimiters) {
+        Header header = split_header(line, delimiter);
+        if (is_header(header.names)) return header;
+        const bool is_names = std::ranges::all_of(header.names, [](const auto& name) { return name.size() <= 40; });
+        if (!is_names || filled(widest.names) > 1 || filled(header.names) <= filled(widest.names)) continue;
+        widest = std::move(header);
+        widest_line = input_.line();
+      }
+      ++titles_;
+    }
+    std::string found;
+    for (std::size_t index = 0; index < std::min<std::size_t>(widest.names.size(), 20); ++index) {
+      found += (index == 0 ? "" : ", ") + in_quotes(widest.names[index], widest_line);
+    }
+    refuse(widest_line,
+           fmt::format("read as CSV, the file has no header that names the two answers (found: {}). Name the "
+                       "columns prompt, chosen and rejected, or set columns: chosen=NAME rejected=NAME.",
+                       found.empty() ? "none" : found));
+  }
+
+  std::optional<Cells> read_cells(std::int64_t first_line) {
+    std::size_t size = 0;
+    for (std::string line; input_.read_line(line);) {
+      size += line.size() + 1;
+      if (size > kLargestRow) refuse_large_row(input_.path(), {first_line});
+      if (!parser_.feed(line)) {
+        refuse(input_.line(),
+               fmt::format("text follows a closing quote, in the row that starts on line {}. Put the whole "
+                           "cell in quotes, and double each quote within it.",
+                           first_line));
+      }
+      const bool keeps = keeps_endings_ && !input_.ending().empty();
+      if (std::optional<Cells> cells = parser_.end_line(keeps ? input_.ending() : "\n")) return cells;
+    }
+    if (size > 0) refuse(first_line, "a quote in this row is never closed. Close it, or copy the file again.");
+    return std::nullopt;
+  }
+
+  [[nodiscard]] std::string as_json(const Cells& cells, std::int64_t line) const {
+    const Cells& names = header_.names;
+    const auto last_name = std::find_if_not(names.rbegin(), names.rend(), is_blank).base();
+    const std::ptrdiff_t width = last_name - names.begin();
+    if (std::ssize(cells) < width || !std::all_of(cells.begin() + width, cells.end(), is_blank)) {
+      refuse(line,
+             fmt::format("the row has {} cells and the header {}. Put quotes around a cell that holds the separator "
+                         "or a line break, and remove lines that are no pair.",
+                         cells.size(), width));
+    }
+    if (filled(cells) == 1) refuse(line, "only one cell of the row has text. Complete the row, or remove it.");
+    std::string text;
+    for (std::ptrdiff_t index = 0; index < width; ++index) {
+      if (is_blank(names[index])) continue;
+      text +=
+          fmt::format("{}{}:{}", text.empty() ? "{" : ",", in_quotes(names[index], line), value_of(cells[index], line));
+    }
+    return text + "}";
+  }
+
+  /// A cell is a string, unless it holds messages as JSON.
+  [[nodiscard]] std::string value_of(const std::string& cell, std::int64_t line) const {
+    if (!starts_as_messages(cell)) return in_quotes(cell, line);
+    if (Json::accept(cell)) return cell;
+    refuse(line,
+           "a cell holds messages that are not JSON, such as Python prints. Save the data as JSON Lines or Parquet.");
+  }
+
+  [[nodiscard]] std::string in_quotes(const std::string& cell, std::int64_t line) const {
+    try {
+      return Json(cell).dump();
+    } catch (const Json::type_error&) {
+      refuse(line, "the row is not UTF-8. Save the file as UTF-8 (in Excel, \"CSV UTF-8\").");
+    }
+  }
+
+  [[noreturn]] void refuse(std::int64_t line, std::string_view message) const {
+    throw InputError(fmt::format("{}: {}", describe(input_.path(), {line}), message));
+  }
+
+  TextInput input_;
+  std::int64_t titles_ = 0;
+  Header header_;
+  CellParser parser_;
+  bool keeps_endings_ = true;
+  std::int64_t repeated_headers_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<DataTable> open_csv(TextInput input, const HeaderTest& is_header) {
+  return std::make_unique<CsvRows>(std::move(input), is_header);
+}
+
+}  // namespace dpo::tables

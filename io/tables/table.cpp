@@ -1,0 +1,118 @@
+#include "io/tables/table.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "io/tables/formats.hpp"
+#include "kernels/errors.hpp"
+
+namespace dpo {
+namespace {
+
+using namespace std::string_view_literals;
+using tables::ArrowFormat;
+
+constexpr std::size_t kSample = std::size_t{1} << 16;
+
+struct OtherFormat {
+  std::string_view start;
+  std::string_view name;
+  std::string_view remedy;
+};
+
+constexpr std::string_view kUnpack = "Unpack it, or compress it with gzip";
+constexpr std::string_view kRecode = "Save it as UTF-8";
+constexpr std::string_view kRawFile = "Download the raw file, not the page that shows it";
+
+constexpr std::array kOtherFormats{
+    OtherFormat{"\x28\xB5\x2F\xFD", "compressed with zstd", kUnpack},
+    OtherFormat{"\xFD\x37zXZ", "compressed with xz", kUnpack},
+    OtherFormat{"BZh", "compressed with bzip2", kUnpack},
+    OtherFormat{"PK\x03\x04", "a zip archive or a spreadsheet", "Unpack it, or export it as CSV in UTF-8"},
+    OtherFormat{"\xD0\xCF\x11\xE0", "a spreadsheet", "Export it as CSV in UTF-8"},
+    OtherFormat{"\xFF\xFE\0\0"sv, "UTF-32 text", kRecode},
+    OtherFormat{"\0\0"sv, "UTF-32 text or binary data", kRecode},
+    OtherFormat{"\xFF\xFE", "UTF-16 text", kRecode},
+    OtherFormat{"\xFE\xFF", "UTF-16 text", kRecode},
+    OtherFormat{"version https://git-lfs", "a Git LFS pointer", "Fetch the data with `git lfs pull`"},
+    OtherFormat{"<!", "HTML", kRawFile},
+    OtherFormat{"<html", "HTML", kRawFile},
+    OtherFormat{"<?xml", "XML", "Export it as JSON Lines or CSV"},
+};
+
+void refuse_other_format(const std::filesystem::path& file, std::string_view start) {
+  const auto refuse = [&](std::string_view name, std::string_view remedy) {
+    throw InputError(fmt::format("{}:1: the file is {}. {}.", file.string(), name, remedy));
+  };
+  for (const OtherFormat& format : kOtherFormats) {
+    if (start.starts_with(format.start)) refuse(format.name, format.remedy);
+  }
+  if (start.substr(0, 2).find('\0') != std::string_view::npos) refuse("UTF-16 text or binary data", kRecode);
+  if (start.size() > 262 && start.substr(257).starts_with("ustar") && start[256] == '\0') {
+    refuse("a tar archive", "Unpack it, and name the folder");
+  }
+}
+
+std::optional<ArrowFormat> arrow_format(std::string_view start) {
+  if (start.starts_with("PAR1")) return ArrowFormat::parquet;
+  if (start.starts_with("ARROW1")) return ArrowFormat::file;
+  if (start.starts_with("\xFF\xFF\xFF\xFF")) return ArrowFormat::stream;
+  return std::nullopt;
+}
+
+std::unique_ptr<DataTable> open_binary(const std::filesystem::path& file, ArrowFormat format) {
+  const std::string_view name = format == ArrowFormat::parquet ? "Parquet" : "Arrow";
+  if (!std::filesystem::is_regular_file(file) || file.extension() == ".gz") {
+    throw InputError(
+        fmt::format("{}: {} cannot be read from a pipe or from gzip. Name the plain file.", file.string(), name));
+  }
+#ifdef DPO_HPC_ARROW
+  return tables::open_arrow(file, format);
+#else
+  throw InputError(
+      fmt::format("{}: this build reads no {} files. Run `bash cmake/setup.sh arrow` and build with "
+                  "-DDPO_HPC_ARROW=ON, or convert the file to JSON Lines.",
+                  file.string(), name));
+#endif
+}
+
+/// Whether the first object goes on past its line, as pretty-printing leaves it.
+bool spans_lines(std::string_view start) {
+  const std::size_t end = start.find_first_of("\r\n");
+  if (end == std::string_view::npos) return false;
+  const std::string_view line = start.substr(0, start.find_last_not_of(" \t", end - 1) + 1);
+  return line.ends_with('{') || line.ends_with('[') || line.ends_with(',');
+}
+
+}  // namespace
+
+std::string describe(const std::filesystem::path& file, RowPlace place) {
+  return fmt::format("{}{}{}", file.string(), place.is_line ? ":" : ", row ", place.number);
+}
+
+void tables::refuse_large_row(const std::filesystem::path& file, RowPlace place) {
+  throw InputError(fmt::format("{}: the row is longer than {} MiB. Shorten or remove it.", describe(file, place),
+                               kLargestRow >> 20));
+}
+
+std::unique_ptr<DataTable> open_table(const std::filesystem::path& file, const HeaderTest& is_header) {
+  tables::TextInput input(file);
+  if (const auto format = arrow_format(input.peek(kSample))) return open_binary(file, *format);
+  if (input.peek().starts_with(tables::kByteOrderMark)) input.pass(tables::kByteOrderMark.size());
+  std::string_view start = input.peek(kSample);
+  start.remove_prefix(std::min(start.find_first_not_of(" \t\r\n"), start.size()));
+  refuse_other_format(file, start);
+
+  const std::string name = (file.extension() == ".gz" ? file.stem() : file.filename()).string();
+  const bool named_csv = name.ends_with(".csv") || name.ends_with(".tsv");
+  if (start.starts_with('[') && !named_csv) return tables::open_json_objects(std::move(input));
+  if (start.starts_with('{') && spans_lines(start)) return tables::open_json_objects(std::move(input));
+  const bool json_follows = !named_csv && name.find(".json") != std::string::npos && start.find('{') != start.npos;
+  if (start.empty() || start.starts_with('{') || json_follows) return tables::open_json_lines(std::move(input));
+  return tables::open_csv(std::move(input), is_header);
+}
+
+}  // namespace dpo

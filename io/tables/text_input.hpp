@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+
+struct gzFile_s;
+
+namespace dpo::tables {
+
+inline constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+
+/// The bytes of a file or a pipe, unpacked if they are gzip. Throws InputError if they cannot be read.
+class TextInput {
+ public:
+  explicit TextInput(std::filesystem::path path);
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+
+  /// The bytes that come next: at least `size`, unless the file ends first. Valid until the next call.
+  std::string_view peek(std::size_t size = 1);
+  void pass(std::size_t size) { start_ += size; }
+
+  /// The next line, less its ending and any byte-order mark. False at the end of the file.
+  bool read_line(std::string& text);
+  /// Of the last line read: its number, and the bytes that ended it.
+  [[nodiscard]] std::int64_t line() const { return line_; }
+  [[nodiscard]] std::string_view ending() const { return ending_; }
+
+ private:
+  std::filesystem::path path_;
+  std::unique_ptr<gzFile_s, int (*)(gzFile_s*)> file_;
+  std::string buffer_;
+  std::size_t start_ = 0;
+  std::int64_t line_ = 0;
+  std::string_view ending_;
+};
+
+}  // namespace dpo::tables

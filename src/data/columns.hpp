@@ -1,0 +1,53 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "io/json.hpp"
+#include "src/data/row_schema.hpp"
+
+namespace dpo {
+
+/// A column of one row. It points into the row.
+struct RowColumn {
+  std::string name;
+  const Json* value = nullptr;  ///< null if the row has no such column
+
+  explicit operator bool() const { return value != nullptr; }
+  const Json& operator*() const { return *value; }
+  const Json* operator->() const { return value; }
+  /// Case, spaces and underscores aside.
+  [[nodiscard]] bool is_named(std::string_view other) const;
+};
+
+/// Which of a row's columns hold what.
+struct RowColumns {
+  std::string_view family;  ///< whose names these are, such as "Alpaca"; may be empty
+  bool holds_tokens = false;
+  RowColumn prompt;
+  RowColumn chosen;  ///< always there, like `rejected`
+  RowColumn rejected;
+  RowColumn input;  ///< follows the prompt, on a new line
+  RowColumn system;
+  RowColumn history;
+  RowColumn tools;
+  RowColumn variables;
+  std::vector<RowColumn> spare;  ///< text that looks like part of a prompt, and has no place in it
+  bool lacks_mapped = false;     ///< an optional column that the user named is not in the row
+
+  /// Such as "Orca (system, question, chosen, rejected)".
+  [[nodiscard]] std::string text() const;
+};
+
+/// An InputError, for a layout that is unknown or ambiguous, lists the columns and does not give the place.
+RowColumns find_columns(const Json& row, const RowSchema& schema);
+
+/// By its exact name, else by one that differs in case or spaces, else as a path such as `answers.0`.
+RowColumn find_column(const Json& row, std::string_view name);
+
+/// Whether a table with this header has the columns of two answers.
+bool names_answers(std::span<const std::string> header, const RowSchema& schema);
+
+}  // namespace dpo

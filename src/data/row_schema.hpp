@@ -1,0 +1,22 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "src/config/options.hpp"
+
+namespace dpo {
+
+/// What the user said about a data set's rows. All else is recognised from the columns.
+struct RowSchema {
+  ColumnMap columns;
+  bool only_mapped = false;                 ///< read no column beyond `columns`
+  std::vector<std::string> only;            ///< unless empty, other columns are not seen
+  std::map<std::string, std::string> tags;  ///< as in dataset_info.json: role_tag, user_tag, ...
+  std::string prompt_format;
+  std::optional<bool> as_chat;
+};
+
+}  // namespace dpo

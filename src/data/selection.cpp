@@ -1,0 +1,201 @@
+#include "src/data/selection.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "kernels/errors.hpp"
+#include "src/data/columns.hpp"
+#include "src/data/permutation.hpp"
+
+namespace dpo {
+namespace {
+
+constexpr std::int64_t kNoEnd = std::numeric_limits<std::int64_t>::max();
+constexpr double kMostRows = 1e8;
+
+/// Indices into the rows of all sources, after their slices.
+using Rows = std::vector<std::uint32_t>;
+
+std::unique_ptr<DataTable> open(const std::filesystem::path& file, const DataSource& source) {
+  return open_table(file, [&](std::span<const std::string> cells) { return names_answers(cells, source.schema); });
+}
+
+bool needs_count(const RowSlice& slice) {
+  return slice.in_percent || slice.begin.value_or(0) < 0 || slice.end.value_or(0) < 0;
+}
+
+bool needs_count(const DataSource& source, const Options& options) {
+  const DatasetEntry& entry = source.entry;
+  return entry.fraction || entry.count || entry.shuffle || entry.weight.value_or(1) != 1 ||
+         (options.max_samples && source.parts.size() > 1) ||
+         std::ranges::any_of(source.parts, [](const SplitPart& part) { return needs_count(part.slice); });
+}
+
+std::int64_t count_rows(const SplitPart& part, const DataSource& source) {
+  const std::int64_t enough = needs_count(part.slice) ? kNoEnd : part.slice.end.value_or(kNoEnd);
+  std::int64_t rows = 0;
+  for (const std::filesystem::path& file : part.files) {
+    if (std::filesystem::is_other(file)) {
+      throw InputError(fmt::format("{}: a pipe cannot be read twice, as a share of its rows needs. Save it to a file.",
+                                   file.string()));
+    }
+    for (const auto table = open(file, source); rows < enough && table->skip();) ++rows;
+  }
+  return rows;
+}
+
+/// As in `datasets`, a percentage rounds to the nearest row, a tie to the even one.
+std::int64_t row_at(std::int64_t bound, bool in_percent, std::int64_t rows) {
+  if (in_percent) bound = std::llrint(static_cast<double>(bound * rows) / 100);
+  return std::clamp<std::int64_t>(bound < 0 ? rows + bound : bound, 0, rows);
+}
+
+/// How many rows each source gives. Fractions make the largest mixture that repeats no row, as in TRL.
+std::vector<double> amounts(const std::vector<DataSource>& sources, const std::vector<std::int64_t>& sizes) {
+  double fractions = 0;
+  for (const DataSource& source : sources) fractions += source.entry.fraction.value_or(0);
+  double total = kMostRows;
+  for (std::size_t index = 0; index < sources.size(); ++index) {
+    const double fraction = sources[index].entry.fraction.value_or(0);
+    if (fraction > 0) total = std::min(total, static_cast<double>(sizes[index]) / (fraction / fractions));
+  }
+  std::vector<double> rows;
+  for (std::size_t index = 0; index < sources.size(); ++index) {
+    const DatasetEntry& entry = sources[index].entry;
+    if (entry.fraction) {
+      rows.push_back(fractions > 0 ? std::nearbyint(*entry.fraction / fractions * total) : 0);
+    } else if (entry.count) {
+      rows.push_back(static_cast<double>(*entry.count));
+    } else {
+      rows.push_back(std::floor(static_cast<double>(sizes[index]) * entry.weight.value_or(1)));
+    }
+  }
+  return rows;
+}
+
+std::uint64_t seed_of(const Options& options) { return options.dataset_seed.value_or(options.seed); }
+
+Rows mix(const std::vector<DataSource>& sources, const std::vector<std::int64_t>& sizes, const Options& options) {
+  const std::vector<double> wanted = amounts(sources, sizes);
+  if (std::max(std::accumulate(wanted.begin(), wanted.end(), 0.0), std::accumulate(sizes.begin(), sizes.end(), 0.0)) >
+      kMostRows) {
+    throw InputError(fmt::format("{}: the mixture has over {:.0f} rows. Lower its weights or counts, or take slices.",
+                                 sources.front().label, kMostRows));
+  }
+  Rows rows;
+  std::uint32_t first = 0;
+  for (std::size_t index = 0; index < sources.size(); ++index) {
+    const auto size = static_cast<std::uint32_t>(sizes[index]);
+    const Rows order = sources[index].entry.shuffle ? numpy_permutation(size, seed_of(options)) : Rows();
+    const std::int64_t count = std::min(static_cast<std::int64_t>(wanted[index]), options.max_samples.value_or(kNoEnd));
+    for (std::uint32_t row = 0; row < count && size > 0; ++row) {
+      rows.push_back(first + (order.empty() ? row % size : order[row % size]));
+    }
+    first += size;
+  }
+  return rows;
+}
+
+Rows shuffled(const Rows& rows, std::uint64_t seed) {
+  Rows order = numpy_permutation(static_cast<std::uint32_t>(rows.size()), seed);
+  for (std::uint32_t& row : order) row = rows[row];
+  return order;
+}
+
+/// One side of `datasets`' train_test_split.
+Rows side_of_split(Rows rows, const Options& options, Purpose purpose) {
+  const double size = options.test_split_size.value_or(0);
+  const auto held = static_cast<std::ptrdiff_t>(size < 1 ? std::ceil(size * static_cast<double>(rows.size())) : size);
+  if (held >= std::ssize(rows)) {
+    throw InputError(fmt::format(
+        "test_split_size: {} holds out all of the {} rows, and leaves none to train on. Lower it.", size, rows.size()));
+  }
+  if (options.shuffle_before_split) rows = shuffled(rows, seed_of(options));
+  rows = shuffled(rows, seed_of(options));
+  return purpose == Purpose::training ? Rows(rows.begin() + held, rows.end()) : Rows(rows.begin(), rows.begin() + held);
+}
+
+}  // namespace
+
+RowSelection::RowSelection(const std::vector<DataSource>& sources, const Options& options, Purpose purpose) {
+  std::int32_t files = 0;
+  for (const DataSource& source : sources) {
+    for (const SplitPart& part : source.parts) {
+      ranges_.push_back({&source, &part, files, part.slice.begin.value_or(0), part.slice.end.value_or(kNoEnd)});
+      files += static_cast<std::int32_t>(part.files.size());
+    }
+  }
+  if (holds_out(options) ||
+      std::ranges::any_of(sources, [&](const DataSource& source) { return needs_count(source, options); })) {
+    choose_rows(sources, options, purpose);
+  } else if (options.max_samples) {
+    for (Range& range : ranges_) range.end = std::min(range.end, range.begin + *options.max_samples);
+  }
+}
+
+void RowSelection::choose_rows(const std::vector<DataSource>& sources, const Options& options, Purpose purpose) {
+  std::vector<std::int64_t> sizes(sources.size());
+  for (Range& range : ranges_) {
+    const RowSlice& slice = range.part->slice;
+    const std::int64_t rows = count_rows(*range.part, *range.source);
+    range.begin = row_at(range.begin, slice.in_percent, rows);
+    range.end = std::max(range.begin, slice.end ? row_at(*slice.end, slice.in_percent, rows) : rows);
+    sizes[range.source - sources.data()] += range.end - range.begin;
+  }
+  Rows rows = mix(sources, sizes, options);
+  if (holds_out(options) && !rows.empty()) rows = side_of_split(std::move(rows), options, purpose);
+
+  std::vector<std::uint32_t> times(std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0}));
+  for (const std::uint32_t row : rows) ++times[row];
+  auto first = times.begin();
+  for (Range& range : ranges_) {
+    range.times.assign(first, first + (range.end - range.begin));
+    first += range.end - range.begin;
+    while (!range.times.empty() && range.times.back() == 0) range.times.pop_back();
+    range.end = range.begin + std::ssize(range.times);
+  }
+}
+
+std::optional<FileRecord> RowSelection::next() {
+  while (repeats_ == 0 && range_ < ranges_.size()) {
+    const Range& range = ranges_[range_];
+    if (row_ >= range.end || range.begin >= range.end || (!table_ && !open_next_file())) {
+      close_file();
+      ++range_;
+      files_opened_ = 0;
+      row_ = 0;
+      continue;
+    }
+    const std::uint32_t times = row_ < range.begin ? 0 : range.times.empty() ? 1 : range.times[row_ - range.begin];
+    std::optional<Record> record = times > 0 ? table_->next() : std::nullopt;
+    if (times > 0 ? !record : !table_->skip()) {
+      close_file();
+      continue;
+    }
+    ++row_;
+    repeats_ = times;
+    if (record) repeated_ = {range.first_file + static_cast<std::int32_t>(files_opened_) - 1, std::move(*record)};
+  }
+  if (repeats_ == 0) return std::nullopt;
+  if (--repeats_ > 0) return repeated_;
+  return std::move(repeated_);
+}
+
+bool RowSelection::open_next_file() {
+  const Range& range = ranges_[range_];
+  if (files_opened_ == range.part->files.size()) return false;
+  table_ = open(range.part->files[files_opened_++], *range.source);
+  return true;
+}
+
+void RowSelection::close_file() {
+  if (!table_) return;
+  for (std::string& note : table_->notes()) notes_.push_back(std::move(note));
+  table_.reset();
+}
+
+}  // namespace dpo

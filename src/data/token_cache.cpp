@@ -1,0 +1,180 @@
+// A cache file is a run of chunks, each after its size and its hash: packed rows, an empty chunk, then the notes.
+
+#include "src/data/token_cache.hpp"
+
+#include <fmt/format.h>
+#include <sys/stat.h>
+#include <xxhash.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+#include <set>
+#include <stdexcept>
+#include <utility>
+
+#include "io/files.hpp"
+#include "src/config/dataset_options.hpp"
+#include "src/data/wire.hpp"
+
+namespace dpo {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::int64_t kWorthCaching = std::int64_t{4} << 20;
+/// Up to this size a file is known by its bytes. A larger one takes longer to write than a file system's clock ticks.
+constexpr std::int64_t kLargestHashed = std::int64_t{16} << 20;
+constexpr std::uint64_t kLargestChunk = std::uint64_t{1} << 31;
+
+using ChunkHead = std::array<std::uint64_t, 2>;
+
+std::string hash_of(std::string_view bytes) {
+  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
+  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
+std::string stamp_of(const struct stat& status) {
+  return fmt::format("{} {}.{} {}.{}", status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
+                     status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
+}
+
+std::optional<fs::path> cache_folder(const Options& options) {
+  if (!options.cache_dir.empty()) return fs::path(options.cache_dir) / "tokens";
+  if (const char* root = std::getenv("XDG_CACHE_HOME"); root != nullptr && *root != '\0')
+    return fs::path(root) / "dpo_hpc/tokens";
+  if (const char* home = std::getenv("HOME"); home != nullptr && *home != '\0')
+    return fs::path(home) / ".cache/dpo_hpc/tokens";
+  return std::nullopt;
+}
+
+void put_reading(std::string& key, const DataSource& source) {
+  const RowSchema& schema = source.schema;
+  wire::put(key, mixture_text({source.entry}));
+  wire::put(key, schema.columns);
+  wire::put(key, schema.tags);
+  wire::put(key, schema.prompt_format);
+  wire::put(key,
+            fmt::format("{} {} {}", schema.only_mapped, schema.as_chat.has_value(), schema.as_chat.value_or(false)));
+}
+
+}  // namespace
+
+std::optional<fs::path> token_cache_file(const std::vector<DataSource>& sources, const Options& options,
+                                         Purpose purpose, std::string_view encoding) {
+  struct stat status {};
+  const std::optional<fs::path> folder = cache_folder(options);
+  if (!folder || stat("/proc/self/exe", &status) != 0) return std::nullopt;
+  std::string key = stamp_of(status);  // another build may tokenize, or pack rows, in another way
+  wire::put(key, encoding.size());
+  key += encoding;
+  wire::put(key, options.max_samples.value_or(0));
+  bool is_seeded = holds_out(options);
+  if (is_seeded) {
+    wire::put(key, fmt::format("{} {} {}", purpose == Purpose::training, options.test_split_size.value_or(0),
+                               options.shuffle_before_split));
+  }
+  std::int64_t size = 0;
+  for (const DataSource& source : sources) {
+    put_reading(key, source);
+    is_seeded = is_seeded || source.entry.shuffle;
+    for (const SplitPart& part : source.parts) {
+      for (const fs::path& file : part.files) {
+        if (stat(file.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
+        size += status.st_size;
+        wire::put(key, file.string());
+        wire::put(key, size <= kLargestHashed ? hash_of(read_text(file))
+                                              : fmt::format("{} {}", status.st_ino, stamp_of(status)));
+      }
+    }
+  }
+  if (is_seeded) wire::put(key, options.dataset_seed.value_or(options.seed));
+  if (size < kWorthCaching && options.cache_dir.empty()) return std::nullopt;
+  return *folder / (hash_of(key) + ".tokens");
+}
+
+std::string tokenizer_identity(const fs::path& folder) {
+  constexpr std::array kStarts{"tokenizer", "special_tokens", "added_tokens", "config.json", "vocab", "merges"};
+  std::set<std::string> hashes;
+  for (const fs::directory_entry& file : fs::directory_iterator(folder)) {
+    const std::string name = file.path().filename().string();
+    const bool counts = name.ends_with(".tiktoken") ||
+                        std::ranges::any_of(kStarts, [&](const char* start) { return name.starts_with(start); });
+    if (counts && file.is_regular_file()) hashes.insert(name + hash_of(read_text(file.path())));
+  }
+  return fmt::to_string(fmt::join(hashes, " "));
+}
+
+std::optional<TokenCacheReader> TokenCacheReader::open(const fs::path& path) {
+  TokenCacheReader reader;
+  reader.file_ = Handle<std::FILE*, std::fclose>(std::fopen(path.c_str(), "rbe"));
+  if (reader.file_.get() == nullptr) return std::nullopt;
+  std::string chunk;
+  do {
+    if (!reader.read_chunk(chunk)) return std::nullopt;
+  } while (!chunk.empty());
+  if (!reader.read_chunk(chunk)) return std::nullopt;
+  std::string_view notes = chunk;
+  wire::take(notes, reader.notes_);
+  std::rewind(reader.file_.get());
+  return reader;
+}
+
+std::string TokenCacheReader::next_chunk() {
+  std::string chunk;
+  if (!read_chunk(chunk)) throw std::runtime_error("the token cache changed while it was read. Run the command again.");
+  return chunk;
+}
+
+bool TokenCacheReader::read_chunk(std::string& chunk) {
+  ChunkHead head{};
+  if (std::fread(&head, sizeof head, 1, file_.get()) != 1 || head[0] > kLargestChunk) return false;
+  chunk.resize(head[0]);
+  return std::fread(chunk.data(), 1, chunk.size(), file_.get()) == chunk.size() &&
+         XXH3_64bits(chunk.data(), chunk.size()) == head[1];
+}
+
+TokenCacheWriter::TokenCacheWriter(fs::path path) : path_(std::move(path)), draft_(path_.string() + ".XXXXXX") {
+  std::error_code fault;
+  fs::create_directories(path_.parent_path(), fault);
+  error_ = fault.value();
+  const int descriptor = mkstemp(draft_.data());
+  check(descriptor >= 0);
+  if (descriptor < 0) return;
+  file_ = Handle<std::FILE*, std::fclose>(fdopen(descriptor, "wb"));
+  check(file_.get() != nullptr);
+}
+
+TokenCacheWriter::~TokenCacheWriter() { std::remove(draft_.c_str()); }
+
+void TokenCacheWriter::add(std::string_view chunk) {
+  if (!chunk.empty()) write_chunk(chunk);
+}
+
+std::optional<std::string> TokenCacheWriter::finish(const std::vector<std::string>& notes) {
+  std::string packed;
+  wire::put(packed, notes);
+  write_chunk("");
+  write_chunk(packed);
+  if (error_ == 0) check(std::fflush(file_.get()) == 0 && std::rename(draft_.c_str(), path_.c_str()) == 0);
+  if (error_ == 0) return std::nullopt;
+  return fmt::format(
+      "{}: the tokens cannot be kept here ({}), so the next start tokenizes again. Set cache_dir to a folder with "
+      "room.",
+      path_.parent_path().string(), std::strerror(error_));
+}
+
+void TokenCacheWriter::write_chunk(std::string_view chunk) {
+  if (error_ != 0) return;
+  const ChunkHead head{chunk.size(), XXH3_64bits(chunk.data(), chunk.size())};
+  check(std::fwrite(&head, sizeof head, 1, file_.get()) == 1 &&
+        std::fwrite(chunk.data(), 1, chunk.size(), file_.get()) == chunk.size());
+}
+
+void TokenCacheWriter::check(bool succeeded) {
+  if (!succeeded && error_ == 0) error_ = errno;
+}
+
+}  // namespace dpo

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdio>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kernels/handle.hpp"
+#include "src/data/sources.hpp"
+
+namespace dpo {
+
+/// Where the tokens of these rows are kept; none for pipes, and for files so small that it would not pay.
+/// `encoding` says how text becomes tokens. The name changes with anything that could change them.
+std::optional<std::filesystem::path> token_cache_file(const std::vector<DataSource>& sources, const Options& options,
+                                                      Purpose purpose, std::string_view encoding);
+
+/// A hash of the files from which a tokenizer is built.
+std::string tokenizer_identity(const std::filesystem::path& folder);
+
+/// Reads back the chunks that a TokenCacheWriter wrote.
+class TokenCacheReader {
+ public:
+  /// None if the file is missing, cut short or damaged. This reads all of it once.
+  static std::optional<TokenCacheReader> open(const std::filesystem::path& path);
+
+  /// Empty after the last one.
+  std::string next_chunk();
+  [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
+
+ private:
+  TokenCacheReader() = default;
+  bool read_chunk(std::string& chunk);
+
+  Handle<std::FILE*, std::fclose> file_;
+  std::vector<std::string> notes_;
+};
+
+/// The file appears whole or not at all. A failure stops no run: finish() reports it.
+class TokenCacheWriter {
+ public:
+  explicit TokenCacheWriter(std::filesystem::path path);
+  ~TokenCacheWriter();
+  TokenCacheWriter(const TokenCacheWriter&) = delete;
+  TokenCacheWriter& operator=(const TokenCacheWriter&) = delete;
+
+  /// An empty chunk is left out.
+  void add(std::string_view chunk);
+  /// Returns a note for the user if the file could not be written.
+  std::optional<std::string> finish(const std::vector<std::string>& notes);
+
+ private:
+  void write_chunk(std::string_view chunk);
+  void check(bool succeeded);
+
+  std::filesystem::path path_;
+  std::string draft_;
+  Handle<std::FILE*, std::fclose> file_;
+  int error_ = 0;
+};
+
+}  // namespace dpo
