@@ -1,0 +1,250 @@
+// Every CUDA operation against its portable twin, at the sizes of Llama-3.1-8B and at awkward ones.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <thread>
+
+#include "kernels/math/hash.hpp"
+#include "tests/kernels/workbench.hpp"
+
+namespace dpo::test {
+namespace {
+
+using Results = std::vector<Tensor>;
+using Integers = std::vector<std::int32_t>;
+
+constexpr std::int64_t kTokens = 777, kWidth = 4096, kMlp = 14336, kMargin = 64, kVocabulary = 128256;
+constexpr DType kFloat = DType::float32;
+const int kThreads = static_cast<int>(std::thread::hardware_concurrency());
+
+Tensor integers(Workbench& bench, std::int64_t rows, std::int64_t columns, int low, int end) {
+  Integers values(rows * columns);
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = low + static_cast<int>(math::hash(end, i) % (end - low));
+  return bench.upload(DType::int32, values, columns);
+}
+
+Results products(Workbench& bench) {
+  const Tensor x = bench.values(kTokens, kWidth, kMargin), weight = bench.values(6144, kWidth, kMargin);
+  const Tensor y = bench.values(kTokens, 6144, kMargin), dy = bench.values(kTokens, 6144, kMargin);
+  const Tensor dx = bench.values(kTokens, kWidth), d_weight = bench.random(kFloat, 6144, kWidth);
+  const Tensor thin = bench.random(kFloat, 6144, 4), logits = bench.zeros(kFloat, kTokens, 563, 13);
+  bench.on.multiply({y, plain(x), transposed(weight), 0.02F, bench.values(kTokens, 6144), bench.values(6144)});
+  bench.on.multiply({dx, plain(dy), plain(weight)});
+  bench.on.multiply({d_weight, transposed(dy), plain(x), 0.05F, d_weight});
+  bench.on.multiply({thin, transposed(dy), plain(x.column_range(kWidth + 4, 4)), 1, thin});
+  bench.on.multiply({logits, plain(x), transposed(weight.top(563))});
+  return {y, dx, d_weight, thin, logits};
+}
+
+Results attention(Workbench& bench, AttentionShape shape, const Integers& starts, std::int64_t window) {
+  shape.type = bench.type;
+  shape.rows = starts.back();
+  shape.sequences = std::ssize(starts) - 1;
+  shape.has_backward = true;
+  for (std::size_t i = 1; i < starts.size(); ++i)
+    shape.longest = std::max<std::int64_t>(shape.longest, starts[i] - starts[i - 1]);
+  std::string why_none;
+  shape.is_reproducible = shape.is_reproducible && visible_gpus(why_none).front().capability == 90;
+  const std::int64_t bytes = std::max(cuda_attention_bytes(shape), portable_attention_bytes(shape, kThreads));
+  const auto attention = bench.on.make_attention(shape, {window}, bench.zeros(DType::uint8, bytes));
+  const AttentionCall call{bench.upload(DType::int32, starts), window, bench.values(shape.rows, shape.qkv_width()),
+                           bench.values(shape.rows, shape.query_width()), bench.zeros(kFloat, shape.rows, shape.heads)};
+  const Tensor d_qkv = bench.values(shape.rows, shape.qkv_width());
+  attention->forward(call);
+  attention->backward(call, bench.values(shape.rows, shape.query_width()), d_qkv);
+  bench.on.synchronize(Stream::compute);
+  return {call.out, call.log_sums, d_qkv.column_range(0, shape.query_width()),
+          d_qkv.column_range(shape.query_width(), shape.kv_width()),
+          d_qkv.column_range(shape.query_width() + shape.kv_width(), shape.kv_width())};
+}
+
+Results many_short_sequences(Workbench& bench) {
+  Integers starts = {0, 300};
+  for (int length = 1; length < 40; ++length) starts.push_back(starts.back() + length);
+  return attention(bench, {.heads = 9, .kv_heads = 3, .head_width = 64}, starts, 16);
+}
+
+Results norms(Workbench& bench, std::int64_t width) {
+  const Norm norm{bench.values(kTokens, kWidth, kMargin), bench.values(width),
+                  bench.zeros(kFloat, kTokens, kWidth / width), 1e-5F};
+  const Tensor out = bench.values(kTokens, kWidth, kMargin), d_input = bench.values(kTokens, kWidth, kMargin);
+  const Tensor d_weight = bench.random(kFloat, width), sums = bench.random(kFloat, kWidth);
+  bench.on.normalize(norm, out);
+  bench.on.normalize_backward(norm, bench.values(kTokens, kWidth), d_input, d_input, d_weight);
+  bench.on.add_column_sums(sums, norm.input);
+  return {out, norm.inverse_rms, d_input, d_weight, sums};
+}
+
+Results token_scores(Workbench& bench, std::int64_t vocabulary) {
+  const std::int64_t padding = round_up(vocabulary, 64) - vocabulary;
+  const Tensor scores = bench.zeros(kFloat, 70, kTokenScoreFloats), d_logits = bench.values(70, vocabulary, padding);
+  bench.on.score_tokens(scores, bench.random(kFloat, 70, vocabulary, padding, 4),
+                        integers(bench, 70, 1, 0, static_cast<int>(vocabulary)), d_logits);
+  Results results = {d_logits};
+  for (int column = 0; column < kTokenScoreFloats; ++column) results.push_back(scores.column_range(column, 1));
+  return results;
+}
+
+Results row_moves(Workbench& bench) {
+  const Tensor input = bench.values(kTokens, kWidth, kMargin), table = bench.random(kFloat, 100, kWidth);
+  const Tensor gathered = bench.values(900, kWidth), scaled = bench.values(kTokens, kWidth),
+               dropped = bench.values(kTokens, kWidth);
+  const Tensor ids = integers(bench, kTokens, 1, 0, 100);
+  const Integers id_of = bench.download<std::int32_t>(ids);
+  Integers order(kTokens);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](int row) { return id_of[row]; });
+  bench.on.gather_rows(gathered, input, integers(bench, 900, 2, -200, kTokens));
+  bench.on.scatter_add_rows(table, input, ids, bench.upload(DType::int32, order), 3);
+  bench.on.scale_rows(scaled, input, bench.random(kFloat, kTokens));
+  bench.on.drop(dropped, input, dropped, {ids, 5, 0.1F});
+  return {gathered, table, scaled, dropped};
+}
+
+Results rotations(Workbench& bench) {
+  Integers copies;
+  for (int token = 0; token < kTokens; ++token)
+    copies.insert(copies.end(), {token, token < 100 ? token + int{kTokens} : -1});
+  Rotation rotation{bench.values(kTokens, 6144, kMargin), bench.values(kTokens + 100, 6144),
+                    integers(bench, kTokens, 1, 0, 500),  bench.upload(DType::int32, copies, 2),
+                    bench.random(kFloat, 500, 128),       40};
+  bench.on.rotate(rotation);
+  const Tensor spread = std::exchange(rotation.spread, bench.values(kTokens + 100, 6144));
+  bench.on.rotate_backward(rotation);
+  return {spread, rotation.packed};
+}
+
+Results gates(Workbench& bench) {
+  const Tensor gate_up = bench.random(bench.type, kTokens, 2 * kMlp, kMargin, 5),
+               out = bench.values(kTokens, kMlp, kMargin);
+  bench.on.swiglu(out, gate_up);
+  bench.on.swiglu_backward(gate_up, bench.values(kTokens, kMlp));
+  return {out, gate_up};
+}
+
+Results updates(Workbench& bench) {
+  constexpr std::int64_t kCount = 5'000'011;
+  const AdamState state{bench.random(kFloat, kCount), bench.zeros(kFloat, kCount), bench.zeros(kFloat, kCount),
+                        bench.random(kFloat, kCount), bench.values(kCount)};
+  for (int step = 0; step < 2; ++step)
+    bench.on.adam(state, {0.5F, 0.9F, 0.999F, 0.1F, 0.001F, 1e-8F, 1, 30, 0.9F, 4'000'000});
+  bench.on.blend(state.gradients, 0.4F, state.masters, 0.6F, Stream::compute);
+  const Tensor total = bench.zeros(DType::uint8, sizeof(double));
+  bench.on.sum_squares(total.row<double>(), state.gradients);
+  const Tensor whole = bench.values(6144 + kMargin, kWidth, kMargin);
+  bench.on.place_adapter(
+      {whole.top(6144), bench.values(24, kWidth), bench.values(5120, 12), 32, 2, {0, 5120}, {4096, 1024}});
+  return {state.masters,
+          state.second_moments,
+          state.working,
+          state.gradients,
+          whole.column_range(0, kWidth + kMargin),
+          bench.upload(kFloat, std::vector{static_cast<float>(bench.download<double>(total)[0])})};
+}
+
+Results quantized(Workbench& bench) {
+  const Tensor values = bench.random(DType::float16, 1023 * kWidth, 1, 0, 0.02F);
+  Results results;
+  for (const Format format : {Format::int8, Format::nf4, Format::fp4, Format::nf4_nested, Format::fp4_nested}) {
+    const RecordShape shape = record_shape(format, kWidth);
+    const Tensor maxima = bench.zeros(kFloat, values.rows / shape.block_values);
+    const Tensor records = bench.zeros(DType::uint8, ceil_div(values.rows, shape.values) * shape.bytes);
+    bench.on.block_maxima(maxima, values, shape.block_values);
+    bench.on.quantize(records, format, kWidth, values, maxima, 0.05F);
+    bench.on.dequantize(results.emplace_back(bench.values(1023, kWidth, kMargin)), records, format);
+  }
+  return results;
+}
+
+Results losses(Workbench& bench) {
+  constexpr int kPairs = 12, kPairTokens = 500;
+  std::vector<PairState> pairs;
+  for (int i = 0; i < kPairs; ++i) {
+    const int middle = i * kPairTokens + 100 + 25 * i;
+    pairs.push_back({{i * kPairTokens, middle}, {middle, (i + 1) * kPairTokens}, i / 4 * 4, i / 4 * 4 + 4, 0.01});
+  }
+  Objective objective{.beta = 0.1,
+                      .label_smoothing = 0.1,
+                      .divergence = Divergence::js_divergence,
+                      .discopop_tau = 0.05,
+                      .tail_weight = 0.5};
+  std::ranges::fill(objective.weights, 1.0);
+  const Tensor states = bench.upload(DType::uint8, pairs, sizeof(PairState)),
+               slopes = bench.zeros(kFloat, kPairs * kPairTokens);
+  for (const bool is_reference : {true, false}) {
+    bench.on.sum_answers(states, bench.random(kFloat, slopes.rows, kTokenScoreFloats, 0, 0.1F), objective,
+                         is_reference);
+  }
+  bench.on.preference_loss(states, slopes, objective, 1.0 / kPairs);
+  std::vector<float> totals;
+  for (const PairState& pair : bench.download<PairState>(states)) totals.push_back(static_cast<float>(pair.loss));
+  return {slopes, bench.upload(kFloat, totals)};
+}
+
+struct Operation {
+  const char* name;
+  std::function<Results(Workbench&)> run;
+};
+
+const std::vector<Operation> kOperations = {
+    {"products", products},
+    {"attention",
+     [](Workbench& bench) {
+       return attention(bench, {.heads = 32, .kv_heads = 8, .head_width = 128}, {0, 700, 701, 1800}, 0);
+     }},
+    {"attention_unordered",
+     [](Workbench& bench) {
+       return attention(bench, {.heads = 4, .kv_heads = 4, .head_width = 96, .is_reproducible = false}, {0, 129, 900},
+                        0);
+     }},
+    {"attention_windowed", many_short_sequences},
+    {"norms", [](Workbench& bench) { return norms(bench, kWidth); }},
+    {"head_norms", [](Workbench& bench) { return norms(bench, 128); }},
+    {"token_scores", [](Workbench& bench) { return token_scores(bench, kVocabulary); }},
+    {"odd_token_scores", [](Workbench& bench) { return token_scores(bench, 563); }},
+    {"row_moves", row_moves},
+    {"rotations", rotations},
+    {"gates", gates},
+    {"updates", updates},
+    {"quantized", quantized},
+    {"losses", losses}};
+
+double relative_error(const std::vector<float>& got, const std::vector<float>& wanted) {
+  double errors = 0, sizes = 1e-30;
+  for (std::size_t i = 0; i < wanted.size(); ++i) {
+    errors += (double{got[i]} - wanted[i]) * (double{got[i]} - wanted[i]);
+    sizes += double{wanted[i]} * wanted[i];
+  }
+  return std::sqrt(errors / sizes);
+}
+
+class GpuTwin : public testing::TestWithParam<Operation> {};
+
+TEST_P(GpuTwin, AgreesWithPortable) {
+  if (std::string why_none; visible_gpus(why_none).empty()) GTEST_SKIP() << "needs a GPU: " << why_none;
+  const auto cpu = make_portable_backend(kThreads);
+  const auto gpu = make_cuda_backend(0);
+  Workbench oracle(*cpu, kFloat);
+  const Results wanted = GetParam().run(oracle);
+  for (const DType type : {kFloat, DType::bfloat16}) {
+    Workbench bench(*gpu, type);
+    const Results got = GetParam().run(bench);
+    for (std::size_t i = 0; i < got.size(); ++i) {
+      // Inputs are exact in both types. A bf16 result is off by 2^-9 at most for each rounding on its way;
+      // a float32 one by 2^-24 times the root of the terms summed.
+      const double tolerance = got[i].type == kFloat ? 2e-5 : 0x1p-8;
+      EXPECT_LT(relative_error(bench.floats(got[i]), oracle.floats(wanted[i])), tolerance)
+          << "result " << i << (type == kFloat ? " in float32" : " in bf16");
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Operations, GpuTwin, testing::ValuesIn(kOperations),
+                         [](const auto& named) { return named.param.name; });
+
+}  // namespace
+}  // namespace dpo::test
