@@ -34,7 +34,7 @@ for variable in $(compgen -e); do
   esac
 done
 
-saved_work() { printf '%s\n' "$output_dir"/checkpoint-*; }
+saved_work() { printf '%s\n' "$output_dir"/checkpoint-*[0-9]; }
 saved_before=$(saved_work)
 
 # `qsig -s USR1` asks for a save and a new job. SIGTERM, from qdel or the time limit, is final.

@@ -37,7 +37,7 @@ else
   launch=(mpirun -np "$SLURM_NTASKS" --map-by "ppr:$SLURM_NTASKS_PER_NODE:node" --bind-to none)
 fi
 
-saved_work() { printf '%s\n' "$output_dir"/checkpoint-*; }
+saved_work() { printf '%s\n' "$output_dir"/checkpoint-*[0-9]; }
 saved_before=$(saved_work)
 
 # The warning comes to this shell alone. SIGTERM, from scancel or the time limit, reaches the ranks by itself.
