@@ -11,6 +11,15 @@ constexpr std::string_view kChatMl = R"({%- for turn in messages -%}
 {{ '<|im_start|>assistant\n' if add_generation_prompt }}
 )";
 
+constexpr std::string_view kQwen1 = R"({%- if messages[0].role != 'system' -%}
+  {{ '<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n' }}
+{%- endif -%}
+{%- for turn in messages -%}
+  {{ '<|im_start|>' + turn.role + '\n' + turn.content + '<|im_end|>\n' }}
+{%- endfor -%}
+{{ '<|im_start|>assistant\n' if add_generation_prompt }}
+)";
+
 constexpr std::string_view kLlama2 = R"({#- The system text is part of the first question. -#}
 {%- set has_system = messages[0].role == 'system' -%}
 {%- set preamble = '<<SYS>>\n' + messages[0].content + '\n<</SYS>>\n\n' if has_system else '' -%}
@@ -52,8 +61,12 @@ constexpr std::string_view kZephyr = R"({%- for turn in messages if turn.role in
 {{ '<|assistant|>\n' if add_generation_prompt }}
 )";
 
-constexpr auto kTemplates = std::to_array<BundledTemplate>(
-    {{"chatml", kChatMl}, {"llama2", kLlama2}, {"llama3", kLlama3}, {"tulu", kTulu}, {"zephyr", kZephyr}});
+constexpr auto kTemplates = std::to_array<BundledTemplate>({{"chatml", kChatMl},
+                                                            {"llama2", kLlama2},
+                                                            {"llama3", kLlama3},
+                                                            {"tulu", kTulu},
+                                                            {"zephyr", kZephyr},
+                                                            {"qwen1", kQwen1}});
 
 }  // namespace
 

@@ -121,6 +121,7 @@ ChatTemplate::ChatTemplate(std::string source, std::string origin) {
 std::optional<ChatTemplate> ChatTemplate::of_model(const fs::path& folder, bool with_tools) {
   Candidates found = templates_in_files(folder);
   if (found.empty()) found = templates_in_config(folder / "tokenizer_config.json");
+  if (found.empty() && fs::exists(folder / "qwen.tiktoken")) return named("qwen1");  // its format lives in Python code
   if (found.empty()) return std::nullopt;
   const auto chosen = found.find(with_tools && found.contains("tool_use") ? "tool_use" : "default");
   if (chosen == found.end()) {
@@ -132,6 +133,8 @@ std::optional<ChatTemplate> ChatTemplate::of_model(const fs::path& folder, bool 
 }
 
 ChatTemplate ChatTemplate::named(const std::string& file_or_name) {
+  const bool is_text = file_or_name.find("{%") != std::string::npos || file_or_name.find("{{") != std::string::npos;
+  if (is_text) return {file_or_name, "chat_template"};
   std::string names;
   for (const jinja::BundledTemplate& bundled : jinja::bundled_templates()) {
     if (bundled.name == file_or_name) return {std::string(bundled.source), "built-in template " + file_or_name};

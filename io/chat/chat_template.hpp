@@ -21,7 +21,7 @@ class ChatTemplate {
   /// `with_tools` prefers the one named `tool_use` to `default`.
   static std::optional<ChatTemplate> of_model(const std::filesystem::path& folder, bool with_tools = false);
 
-  /// The option `chat_template`: a file, or one of chatml, llama2, llama3, tulu and zephyr.
+  /// The option `chat_template`: a file, Jinja text, or one of chatml, llama2, llama3, tulu and zephyr.
   static ChatTemplate named(const std::string& file_or_name);
 
   [[nodiscard]] const std::string& source() const;

@@ -3,6 +3,9 @@
 #include <cstdio>
 
 #include "kernels/errors.hpp"
+#include "mpi/stop.hpp"
+#include "mpi/watchdog.hpp"
+#include "src/cli/build_facts.hpp"
 #include "src/cli/commands.hpp"
 
 namespace dpo::cli {
@@ -23,19 +26,29 @@ namespace {
 
 enum ExitCode : std::uint8_t { kDone = 0, kFault = 1, kRefused = 2 };
 
-void run(const World& world, std::span<const char* const> arguments) {
+void run(const World& world, Watchdog& watchdog, std::span<const char* const> arguments) {
   Call call{world, arguments};
+  world.check_launcher();
   world.together([&] { call.invocation = parse_command_line(arguments); });
+  for (const std::string& line : call.invocation.reading) call.say(line);
   call.note(call.invocation.notes);
-  switch (call.invocation.command) {
+  watchdog.set_limit(call.invocation.options.watchdog_seconds);
+  const Command command = call.invocation.command;
+  if (command != Command::train && command != Command::reference) release_stop_signals();
+  switch (command) {
     case Command::train: return train(call);
     case Command::plan: return plan(call);
     case Command::inspect: return inspect(call);
+    case Command::download: return download(call);
     case Command::reference:
     case Command::eval: return eval(call);
+    case Command::export_run: return export_run(call);
     case Command::bench: return bench(call);
+    case Command::job: return job(call);
+    case Command::doctor: return doctor(call);
+    case Command::report: return report(call);
     case Command::help: return call.print(call.invocation.help);
-    case Command::version: return call.print("dpo_hpc " DPO_HPC_VERSION);
+    case Command::version: return call.print(kBuildDescription);
   }
 }
 
@@ -44,10 +57,15 @@ void run(const World& world, std::span<const char* const> arguments) {
 
 int main(int count, char** words) {
   using namespace dpo::cli;
+  dpo::catch_stop_signals();
   const dpo::World world;
+  dpo::Watchdog watchdog(world);
   try {
-    run(world, std::span<const char* const>(words + 1, count - 1));
+    run(world, watchdog, std::span<const char* const>(words + 1, count - 1));
     return kDone;
+  } catch (const dpo::Stopped& stop) {
+    if (world.leads()) fmt::print(stderr, "stopped by {}. Run the same command again to go on.\n", stop.what());
+    return dpo::kStoppedExitCode;
   } catch (const dpo::InputError& error) {
     world.fail(error.what(), kRefused);
     return kRefused;

@@ -74,6 +74,18 @@ std::vector<OptionSpec> checkpoint_options() {
   return specs;
 }
 
+std::vector<OptionSpec> export_options() {
+  return {
+      {.name = "to", .member = &Options::to, .help = "Where to write.", .is_path = true},
+      {.name = "merge", .member = &Options::merge, .help = "Add the adapter into its base, and write a whole model."},
+      {.name = "original_base",
+       .member = &Options::original_base,
+       .help = "Merge into the base as it is stored, not into the quantized weights that were trained on.",
+       .needs = {"merge: true", [](const Options& o) { return o.merge; }}},
+      {.name = "as_qwen2", .member = &Options::as_qwen2, .help = "Write a Qwen-1 model, and its tokenizer, as Qwen2."},
+  };
+}
+
 std::optional<double> as_duration(std::string_view text) {
   text = trimmed(text);
   if (text.empty()) return std::nullopt;

@@ -11,6 +11,8 @@ namespace dpo {
 
 /// The rows of the option table that say when a run saves, resumes and stops.
 std::vector<OptionSpec> checkpoint_options();
+/// And those of the `export` command.
+std::vector<OptionSpec> export_options();
 
 /// The seconds in 90, 90s, 45m, 1.5h, 2d, MM:SS, HH:MM:SS, D-HH:MM:SS or D:HH:MM:SS. Empty for anything else, and for
 /// 0.

@@ -127,13 +127,15 @@ class Checker {
   }
 
   void required() const {
+    if (command_.command == Command::doctor) return;
     if (options_.model_name_or_path.empty()) lacks("model_name_or_path", "a model's folder or its name on the Hub");
     if (command_.command == Command::bench) {
       if (options_.lengths.empty()) lacks("lengths", "a CSV file of token counts (prompt, chosen, rejected)");
       return;
     }
     const bool has_own_pairs = command_.command == Command::eval && has_evaluation_set(options_);
-    if (command_.command != Command::plan && !has_own_pairs && !has_training_set(options_)) {
+    const bool needs_pairs = command_.command != Command::plan && command_.command != Command::download;
+    if (needs_pairs && !has_own_pairs && !has_training_set(options_)) {
       lacks("dataset_name", "a file, folder or Hub data set of preference pairs");
     }
   }
@@ -205,7 +207,7 @@ void check_combination(const CommandSpec& command, const Applied& applied) {
 std::vector<std::string> notes_on(const CommandSpec& command, const Applied& applied) {
   std::vector<std::string> notes;
   if (!applied.ignored.empty()) {
-    notes.push_back(fmt::format("these options of TRL have no effect here: {}.", fmt::join(applied.ignored, ", ")));
+    notes.push_back(fmt::format("these keys have no effect here: {}.", fmt::join(applied.ignored, ", ")));
   }
   if (const std::vector<std::string> unused = left_overs(command, applied); !unused.empty()) {
     notes.push_back(fmt::format("these options change nothing in this run: {}.", fmt::join(unused, ", ")));

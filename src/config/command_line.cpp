@@ -12,6 +12,7 @@
 #include "src/config/checks.hpp"
 #include "src/config/dataset_options.hpp"
 #include "src/config/help.hpp"
+#include "src/config/recipes/translate.hpp"
 #include "src/config/settings.hpp"
 #include "src/config/words.hpp"
 
@@ -20,12 +21,19 @@ namespace {
 
 constexpr const char* kDefaultConfig = "dpo_hpc.yaml";
 
-constexpr std::array<CommandSpec, 6> kCommands = {{
+constexpr std::array<CommandSpec, 11> kCommands = {{
     {Command::train, "train", "Train, and leave a folder that Transformers or PEFT loads. The default.", true},
     {Command::plan, "plan", "Say whether the run fits, and in which layout. Needs only the model's config.json.", true},
     {Command::inspect, "inspect", "Show the tokens that will be scored, and what was cut or dropped.", false},
+    {Command::download, "download", "Fetch all that the run needs from the Hub, and stop.", false},
     {Command::reference, "reference", "Score the pairs with the reference, fill the cache, and stop.", false},
     {Command::eval, "eval", "Score the evaluation pairs (else the training pairs), in file order.", false},
+    {Command::report, "report", "Say what happened in runs, and draw it: report RUN... [--to PAGE] [--json | --csv].",
+     false},
+    {Command::export_run, "export", "Write a run or a checkpoint as a model or an adapter: export RUN --to DIR.",
+     false},
+    {Command::job, "job", "Print a script that trains under a scheduler: job slurm, or job pbs.", true},
+    {Command::doctor, "doctor", "Check the build, the ranks, their links and output_dir. Start it as a run.", false},
     {Command::bench, "bench", "Time training steps on random weights, with pairs of the given lengths.", true},
 }};
 
@@ -42,6 +50,44 @@ const CommandSpec& command_named(std::string_view word) {
     remedy = fmt::format("Did you mean '{}'?", *near);
   }
   throw InputError(fmt::format("{}: unknown command {}. {}", kCommandLine, in_quotes(word), remedy));
+}
+
+/// Takes the word that follows `job` off `words`.
+std::string take_scheduler(std::span<const char* const>& words) {
+  const std::string word = words.empty() ? "" : lower_case(words.front());
+  if (word == "--help" || word == "-h") return "";
+  if (word != "slurm" && word != "pbs") {
+    throw InputError(
+        fmt::format("{}: job needs a scheduler as its next word. Write job slurm, or job pbs.", kCommandLine));
+  }
+  words = words.subspan(1);
+  return word;
+}
+
+/// Takes the words before the first flag off `words`.
+std::vector<std::string> take_runs(std::span<const char* const>& words) {
+  std::vector<std::string> runs;
+  for (; !words.empty() && words.front()[0] != '-'; words = words.subspan(1)) runs.emplace_back(words.front());
+  return runs;
+}
+
+/// A run says itself what it was trained with, so no file of options is read.
+Invocation resolve_export(const CommandSpec& command, const std::vector<std::string>& runs,
+                          const std::vector<Setting>& flags) {
+  constexpr auto kTaken =
+      std::to_array<std::string_view>({"to", "merge", "original_base", "as_qwen2", "export_dtype", "model_name_or_path",
+                                       "model_revision", "cache_dir", "device"});
+  for (const Setting& flag : flags) {
+    if (std::ranges::count(kTaken, flag.name) > 0) continue;
+    throw InputError(fmt::format("{}: export does not take --{}, since a run knows its own options. Leave it out.",
+                                 kCommandLine, flag.name));
+  }
+  const Applied applied = apply_settings({}, flags);
+  if (runs.size() != 1 || applied.options.to.empty()) {
+    throw InputError(fmt::format(
+        "{}: export needs one run or checkpoint, and a folder to write. Write export RUN --to DIR.", kCommandLine));
+  }
+  return {.command = command.command, .options = applied.options, .notes = notes_on(command, applied), .runs = runs};
 }
 
 Options defaults_of(Command command) {
@@ -81,15 +127,36 @@ std::string take_config(std::vector<Setting>& flags) {
   return config.value_or(!names_model && std::filesystem::exists(kDefaultConfig, unreadable) ? kDefaultConfig : "");
 }
 
+/// A recipe counts pairs for each GPU, and seldom says how many GPUs its author had.
+std::vector<std::string> describe_reading(const CommandSpec& command, const Translation& translation) {
+  const Options& options = translation.applied.options;
+  if (options.config.empty() && options.translation.empty()) return {};
+  const std::int64_t share = options.per_device_train_batch_size * options.gradient_accumulation_steps;
+  std::vector<std::string> lines = {fmt::format("recipe: {}, with the keys and defaults of {}; {} pairs a step{}",
+                                                options.config.empty() ? "flags" : options.config, translation.version,
+                                                options.global_batch_size.value_or(share),
+                                                options.global_batch_size ? "" : " on each rank")};
+  if (command.trains && !options.global_batch_size) {
+    lines.push_back(
+        fmt::format("warning: nothing fixes the total batch, so the result depends on the rank count. Set "
+                    "global_batch_size to {} x the GPUs that the recipe was written for.",
+                    share));
+  }
+  return lines;
+}
+
 Invocation resolve(const CommandSpec& command, const std::string& config, const std::vector<Setting>& flags) {
   std::vector<Setting> settings = config.empty() ? std::vector<Setting>() : read_settings(config);
   settings.insert(settings.end(), flags.begin(), flags.end());
-  Applied applied = apply_settings(defaults_of(command.command), settings);
+  Translation translation = translate(defaults_of(command.command), std::move(settings));
+  Applied& applied = translation.applied;
   applied.options.config = config;
   prefer_flagged_dataset(applied);
   check_combination(command, applied);
 
   Invocation invocation{.command = command.command, .options = applied.options, .notes = notes_on(command, applied)};
+  invocation.reading = describe_reading(command, translation);
+  invocation.notes.insert(invocation.notes.end(), translation.notes.begin(), translation.notes.end());
   for (const auto& place : applied.places) invocation.given.insert(place.first);
   if (!config.empty()) invocation.given.insert("config");
   Options& options = invocation.options;
@@ -113,14 +180,24 @@ Invocation parse_command_line(std::span<const char* const> arguments) {
   const bool names_command = !first.starts_with('-');
   const CommandSpec& command = names_command ? command_named(first) : kCommands.front();
 
-  std::vector<Setting> flags = parse_flags(arguments.subspan(names_command ? 1 : 0));
+  std::span<const char* const> words = arguments.subspan(names_command ? 1 : 0);
+  if (command.command == Command::report) {
+    const std::optional<ReportRequest> request = parse_report_request(words);
+    return request ? Invocation{.command = Command::report, .report = *request} : Invocation{.help = help_text()};
+  }
+  const std::string scheduler = command.command == Command::job ? take_scheduler(words) : "";
+  const auto runs = command.command == Command::export_run ? take_runs(words) : std::vector<std::string>();
+  std::vector<Setting> flags = parse_flags(words);
   for (const Setting& flag : flags) {
     if (flag.name == "help") return {.help = help_text()};
     if (flag.name == "version") return {.command = Command::version};
   }
+  if (command.command == Command::export_run) return resolve_export(command, runs, flags);
   const std::string config = take_config(flags);
   if (arguments.empty() && config.empty()) return {.help = help_text()};
-  return resolve(command, config, flags);
+  Invocation invocation = resolve(command, config, flags);
+  invocation.scheduler = scheduler;
+  return invocation;
 }
 
 }  // namespace dpo

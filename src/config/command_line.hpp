@@ -8,10 +8,25 @@
 #include <vector>
 
 #include "src/config/options.hpp"
+#include "src/config/report_request.hpp"
 
 namespace dpo {
 
-enum class Command : std::uint8_t { train, plan, inspect, reference, eval, bench, help, version };
+enum class Command : std::uint8_t {
+  train,
+  plan,
+  inspect,
+  download,
+  reference,
+  eval,
+  export_run,
+  bench,
+  job,
+  doctor,
+  report,
+  help,
+  version
+};
 
 struct CommandSpec {
   Command command;
@@ -26,9 +41,13 @@ std::span<const CommandSpec> commands();
 struct Invocation {
   Command command = Command::help;
   Options options;
-  std::set<std::string> given;     ///< The options that the file or a flag set, and "config" if a file was read.
-  std::vector<std::string> notes;  ///< To be printed once each.
-  std::string help;                ///< The text to print for Command::help.
+  std::set<std::string> given;       ///< The options that the file or a flag set, and "config" if a file was read.
+  std::vector<std::string> reading;  ///< Lines that say how the recipe was read, to be printed first.
+  std::vector<std::string> notes;    ///< To be printed once each.
+  std::string scheduler;             ///< For Command::job: slurm or pbs.
+  ReportRequest report;              ///< For Command::report.
+  std::vector<std::string> runs;     ///< The folders that follow the command, if it takes any.
+  std::string help;                  ///< The text to print for Command::help.
 };
 
 /// Reads `[COMMAND] [--config FILE] [--flag value ...]`, without the program's name. Flags win over the file.

@@ -1,11 +1,12 @@
 #include <fmt/core.h>
 
+#include <boost/algorithm/string/classification.hpp>
+#include <boost/algorithm/string/predicate.hpp>
 #include <boost/program_options/options_description.hpp>
 #include <boost/program_options/parsers.hpp>
 #include <boost/program_options/value_semantic.hpp>
 
 #include "kernels/errors.hpp"
-#include "src/config/foreign_keys.hpp"
 #include "src/config/option_table.hpp"
 #include "src/config/option_value.hpp"
 #include "src/config/settings.hpp"
@@ -17,7 +18,8 @@ namespace {
 namespace po = boost::program_options;
 
 /// Every value is optional to Boost, which would otherwise take the next flag for a missing one.
-po::options_description describe_flags() {
+/// A flag that is no option may be another tool's, which only the recipe's dialect can tell.
+po::options_description describe_flags(const std::vector<std::string>& words) {
   po::options_description flags;
   const auto add = [&flags](std::string_view name, bool takes_list) {
     auto* value = po::value<std::string>()->implicit_value("");
@@ -29,7 +31,11 @@ po::options_description describe_flags() {
   for (const OptionGroup& group : option_groups()) {
     for (const OptionSpec& spec : group.options) add(spec.name, is_list(spec));
   }
-  for (const std::string_view name : foreign_key_names()) add(name, true);
+  for (const std::string& word : words) {
+    const std::string name = word.starts_with("--") ? word.substr(2) : "";
+    const bool is_name = !name.empty() && boost::all(name, boost::is_alnum() || boost::is_any_of("_"));
+    if (is_name && flags.find_nothrow(name, false) == nullptr) add(name, true);
+  }
   return flags;
 }
 
@@ -84,8 +90,9 @@ Setting setting_of(const po::option& flag) {
 std::vector<Setting> parse_flags(std::span<const char* const> arguments) {
   // No short flags, so that -1 is a value; no guessing from a prefix, so that a new option breaks no script.
   namespace style = po::command_line_style;
-  const po::options_description flags = describe_flags();
-  const po::parsed_options parsed = po::command_line_parser(respelt(arguments))
+  const std::vector<std::string> words = respelt(arguments);
+  const po::options_description flags = describe_flags(words);
+  const po::parsed_options parsed = po::command_line_parser(words)
                                         .options(flags)
                                         .style(style::allow_long | style::long_allow_next | style::long_allow_adjacent)
                                         .allow_unregistered()

@@ -21,6 +21,9 @@ std::span<const UnsupportedKey> unsupported_keys();
 /// The names of both.
 std::vector<std::string_view> foreign_key_names();
 
+/// Throws InputError if the setting's value would change the result.
+void refuse_unless_harmless(const UnsupportedKey& key, const Setting& setting);
+
 /// Whether the setting is one of these keys. Throws InputError if its value would change the result.
 bool accept_foreign_key(const Setting& setting);
 

@@ -28,13 +28,17 @@ Examples:
   mpirun -np 8 dpo_hpc --config run.yaml --beta 0.05 --output_dir runs/beta-0.05
   dpo_hpc --config run.yaml --use_peft --load_in_4bit --lora_target_modules q_proj v_proj
   dpo_hpc plan --config run.yaml --nodes 2 --gpus_per_node 8 --gpu_memory_gib 80
+  dpo_hpc job slurm --config run.yaml --nodes 2 --gpus_per_node 8 --time 12h >run.sh
   dpo_hpc inspect --config run.yaml
+  dpo_hpc export runs/lora/checkpoint-500 --to merged --merge
+  dpo_hpc report runs/beta-0.1 runs/beta-0.05 --to compare.html
 
 Every option is a key of the YAML file and a flag of the same name, and flags win. Names and
 defaults are TRL's. A list is --flag a b; a switch is --flag, --flag true or --flag false. With
 neither --config nor a model, the options come from ./dpo_hpc.yaml.
 
-Exit codes: 0 done, 1 a fault at run time, 2 input refused.
+Exit codes: 0 done, 1 a fault at run time, 2 input refused, 75 stopped with everything saved: run the
+same command again.
 )";
 
 /// `head`, then `text` wrapped in a column that starts at `indent`.
@@ -63,14 +67,6 @@ std::string meaning(const OptionSpec& spec) {
   return text;
 }
 
-std::string flag_help(const OptionSpec& spec) {
-  constexpr std::size_t kIndent = 36;
-  const std::string fallback = value_text(Options(), spec);
-  std::string text = meaning(spec);
-  if (!spec.choices.empty()) text += fmt::format(" Values: {}.", fmt::join(spec.choices, ", "));
-  return in_columns(fmt::format("--{}{}", spec.name, fallback == "null" ? "" : " " + fallback), text, kIndent);
-}
-
 std::string foreign_keys_markdown() {
   std::string text = "\n## Keys of TRL that have no effect\n\nThese are accepted with one note.\n\n";
   text += fmt::format("`{}`\n", fmt::join(inert_keys(), "`, `"));
@@ -85,7 +81,19 @@ std::string foreign_keys_markdown() {
 
 }  // namespace
 
+std::string_view usage_text() { return kExamples; }
+
+std::string flag_with_default(const OptionSpec& spec) {
+  const std::string fallback = value_text(Options(), spec);
+  return fmt::format("--{}{}", spec.name, fallback == "null" ? "" : " " + fallback);
+}
+
+std::string flag_meaning(const OptionSpec& spec) {
+  return meaning(spec) + (spec.choices.empty() ? "" : fmt::format(" Values: {}.", fmt::join(spec.choices, ", ")));
+}
+
 std::string help_text() {
+  constexpr std::size_t kFlagColumn = 36;
   std::string text = std::string(kUsage) + "\nCommands:\n";
   for (const CommandSpec& command : commands())
     text += in_columns(std::string(command.name), std::string(command.help), 13);
@@ -93,7 +101,8 @@ std::string help_text() {
   text += "\nThe options, each with its default:\n";
   for (const OptionGroup& group : option_groups()) {
     text += fmt::format("\n{}:\n", group.title);
-    for (const OptionSpec& spec : group.options) text += flag_help(spec);
+    for (const OptionSpec& spec : group.options)
+      text += in_columns(flag_with_default(spec), flag_meaning(spec), kFlagColumn);
   }
   return text;
 }

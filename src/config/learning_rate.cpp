@@ -88,6 +88,24 @@ double warmup_stable_decay(const Curve& curve, double step) {
   return above_floor(wave(kwargs.num_cycles.value_or(0.5) * done), floor);
 }
 
+/// DeepSpeed's schedules lag one step behind, and warm up over at least two steps, by default along a logarithm.
+template <Factor Decay>
+double deepspeed(const Curve& given, double step) {
+  Curve curve = given;
+  curve.warmup = std::max(2.0, curve.warmup);
+  const SchedulerKwargs& kwargs = curve.kwargs;
+  const double floor = kwargs.min_lr.value_or(0) > 0 ? *kwargs.min_lr / curve.peak : 0;
+  if (step == 0) return floor;
+  if (step > curve.warmup) return above_floor(Decay(curve, step - 1), floor);
+  const double risen =
+      kwargs.warmup_type == "linear" ? (step - 1) / curve.warmup : std::log(step) / std::log(curve.warmup);
+  return above_floor(risen, kwargs.warmup_lr_rate.value_or(floor));
+}
+
+double deepspeed_cosine(const Curve& curve, double step) {
+  return above_floor(wave(std::min(1.0, progress(curve, step + 1)) / 2), curve.kwargs.min_lr_rate.value_or(1e-4));
+}
+
 struct Scheduler {
   std::string_view name;
   Factor factor;
@@ -110,6 +128,9 @@ const Scheduler& scheduler_named(const std::string& name) {
       {"warmup_stable_decay",
        warmup_stable_decay,
        {"num_decay_steps", "num_stable_steps", "warmup_type", "decay_type", "min_lr_ratio", "num_cycles"}},
+      {"deepspeed_constant", deepspeed<constant>, {"min_lr", "warmup_type"}},
+      {"deepspeed_linear", deepspeed<linear>, {"min_lr", "warmup_type"}},
+      {"deepspeed_cosine", deepspeed<deepspeed_cosine>, {"min_lr_rate", "warmup_lr_rate", "warmup_type"}},
   };
   for (const Scheduler& scheduler : schedulers) {
     if (scheduler.name == name) return scheduler;
@@ -131,7 +152,8 @@ std::vector<std::string_view> keys_of(const SchedulerKwargs& kwargs) {
 
 double warmup_steps(const Options& options, double total) {
   if (options.warmup_steps >= 1) return std::floor(options.warmup_steps);
-  return std::ceil(total * (options.warmup_steps > 0 ? options.warmup_steps : options.warmup_ratio.value_or(0)));
+  const double steps = total * (options.warmup_steps > 0 ? options.warmup_steps : options.warmup_ratio.value_or(0));
+  return options.warmup_rounding == "down" ? std::floor(steps) : std::ceil(steps);
 }
 
 }  // namespace
@@ -145,6 +167,9 @@ std::string scheduler_fault(const Options& options) {
     return fmt::format(
         "lr_scheduler_kwargs has {}, and the {} schedule takes {}. Remove it, or change lr_scheduler_type.", key,
         scheduler.name, scheduler.keys.empty() ? "no keys" : "only " + listed(scheduler.keys, "and"));
+  }
+  if (scheduler.name.starts_with("deepspeed") && !kwargs.warmup_type.empty() && kwargs.warmup_type != "linear") {
+    return "DeepSpeed's schedules warm up along a logarithm or a line. Set warmup_type: linear, or leave it out.";
   }
   if (scheduler.name.ends_with("min_lr") && kwargs.min_lr.has_value() == kwargs.min_lr_rate.has_value()) {
     return fmt::format(

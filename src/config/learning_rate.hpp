@@ -10,7 +10,7 @@ namespace dpo {
 /// Why `lr_scheduler_kwargs` does not suit `lr_scheduler_type`, with the remedy; empty if it does.
 std::string scheduler_fault(const Options& options);
 
-/// The schedules of Transformers that depend on the step alone.
+/// The schedules of Transformers that depend on the step alone, and DeepSpeed's three warm-up schedules.
 class LearningRate {
  public:
   /// Throws InputError if `lr_scheduler_kwargs` does not suit `lr_scheduler_type`.

@@ -5,16 +5,14 @@
 #include "src/config/checkpoint_options.hpp"
 #include "src/config/dataset_options.hpp"
 #include "src/config/job_options.hpp"
+#include "src/config/objective_options.hpp"
+#include "src/config/recipes/translate.hpp"
 
 namespace dpo {
 namespace {
 
 using Specs = std::vector<OptionSpec>;
 
-constexpr Range kPositive{.low = 0, .excludes_low = true};
-constexpr Range kNotNegative{.low = 0};
-constexpr Range kFraction{.low = 0, .high = 1};
-constexpr Range kBelowOne{.low = 0, .high = 1, .excludes_high = true};
 // The ceilings keep products of these options far from overflow.
 constexpr Range kSmallCount{.low = 1, .high = 65'536};
 constexpr Range kCount{.low = 1, .high = 1e9};
@@ -163,8 +161,15 @@ Specs data_options() {
   return {
       {.name = "chat_template",
        .member = &Options::chat_template,
-       .help = "A Jinja file, or one of chatml, llama2, llama3, tulu and zephyr. Unset, the model's.",
+       .help =
+           "A Jinja file, Jinja text, or one of chatml, llama2, llama3, tulu, zephyr and qwen1. Unset, the model's.",
        .is_path = true},
+      {.name = "add_bos",
+       .member = &Options::add_bos,
+       .help = "Start each chat with the BOS token, unless the template names it."},
+      {.name = "auto_insert_empty_system_msg",
+       .member = &Options::auto_insert_empty_system_msg,
+       .help = "Give a chat that has no system message an empty one, if the template has a place for it."},
       {.name = "template_date",
        .member = &Options::template_date,
        .help = "The date, as YYYY-MM-DD, for a template that prints one. Unset, the day (UTC) on which the run began."},
@@ -200,76 +205,6 @@ Specs data_options() {
        .help = "Seeds the order of pairs in place of seed.",
        .range = kNotNegative,
        .needs = {"shuffle: true", [](const Options& o) { return o.shuffle; }}},
-  };
-}
-
-bool has_sigmoid(const Options& o) { return has_loss(o, {"sigmoid", "sigmoid_norm"}); }
-
-bool smooths_labels(const Options& o) {
-  return has_loss(o, {"robust", "exo_pair", "aot", "aot_unpaired", "simpo"}) || (o.smooth_sigmoid && has_sigmoid(o));
-}
-
-bool reads_divergence(const Options& o) {
-  return has_loss(o, {"sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "apo_down",
-                      "discopop", "sigmoid_norm"});
-}
-
-Specs objective_options() {
-  return {
-      {.name = "beta",
-       .member = &Options::beta,
-       .help = "The higher, the closer the policy stays to the reference.",
-       .range = kPositive},
-      {.name = "loss_type",
-       .member = &Options::loss_type,
-       .help = "The loss, or several to add up. sigmoid is DPO's own; simpo and orpo load no reference.",
-       .choices = {"sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard", "aot",
-                   "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "sigmoid_norm", "simpo", "orpo"}},
-      {.name = "loss_weights",
-       .member = &Options::loss_weights,
-       .help = "A weight for each loss. Unset, 1 each.",
-       .range = kNotNegative},
-      {.name = "label_smoothing",
-       .member = &Options::label_smoothing,
-       .help = "The share of preferences taken to be flipped.",
-       .range = kBelowOne,
-       .needs = {"loss_type robust, exo_pair, aot, aot_unpaired or simpo, or smooth_sigmoid: true", smooths_labels}},
-      {.name = "smooth_sigmoid",
-       .member = &Options::smooth_sigmoid,
-       .help = "Apply label_smoothing to the sigmoid losses too, as TRL 0.24, LLaMA-Factory and open-instruct do.",
-       .needs = {"label_smoothing, and loss_type sigmoid or sigmoid_norm",
-                 [](const Options& o) { return o.label_smoothing > 0 && has_sigmoid(o); }}},
-      {.name = "pref_ftx",
-       .member = &Options::pref_ftx,
-       .help = "Add this much of the chosen answer's mean negative log-probability to each pair's loss.",
-       .range = kNotNegative,
-       .alias = "dpo_ftx"},
-      {.name = "simpo_gamma",
-       .member = &Options::simpo_gamma,
-       .help = "The margin by which SimPO wants the chosen answer's reward to lead.",
-       .needs = {"loss_type: simpo", [](const Options& o) { return has_loss(o, {"simpo"}); }}},
-      {.name = "f_divergence_type",
-       .member = &Options::f_divergence_type,
-       .help = "The divergence that holds the policy to the reference (f-DPO).",
-       .choices = {"reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"},
-       .needs = {"a loss_type other than aot, aot_unpaired, apo_zero, sft, simpo and orpo", reads_divergence}},
-      {.name = "f_alpha_divergence_coef",
-       .member = &Options::f_alpha_divergence_coef,
-       .help = "The alpha of that divergence; 1 gives reverse_kl.",
-       .needs = {"f_divergence_type: alpha_divergence",
-                 [](const Options& o) { return o.f_divergence_type == "alpha_divergence"; }}},
-      {.name = "ld_alpha",
-       .member = &Options::ld_alpha,
-       .help = "The weight of an answer's tokens past the length of the shorter answer (LD-DPO).",
-       .range = kFraction},
-      {.name = "use_weighting",
-       .member = &Options::use_weighting,
-       .help = "Weight a pair by how likely the policy finds its answers (WPO)."},
-      {.name = "discopop_tau",
-       .member = &Options::discopop_tau,
-       .help = "The temperature at which DiscoPOP blends its logistic and exponential parts.",
-       .range = kPositive,
-       .needs = {"loss_type: discopop", [](const Options& o) { return has_loss(o, {"discopop"}); }}},
   };
 }
 
@@ -311,7 +246,8 @@ Specs optimizer_options() {
        .member = &Options::lr_scheduler_type,
        .help = "How the rate changes after the warm-up.",
        .choices = {"linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup",
-                   "inverse_sqrt", "cosine_with_min_lr", "cosine_warmup_with_min_lr", "warmup_stable_decay"}},
+                   "inverse_sqrt", "cosine_with_min_lr", "cosine_warmup_with_min_lr", "warmup_stable_decay",
+                   "deepspeed_constant", "deepspeed_linear", "deepspeed_cosine"}},
       {.name = "lr_scheduler_kwargs",
        .member = &Options::lr_scheduler_kwargs,
        .help = "The schedule's own settings, under Transformers' names, such as min_lr_rate=0.1.",
@@ -327,6 +263,10 @@ Specs optimizer_options() {
        .range = kFraction,
        .needs = {"warmup_steps: 0 and an lr_scheduler_type other than constant",
                  [](const Options& o) { return o.warmup_steps == 0 && can_warm_up(o); }}},
+      {.name = "warmup_rounding",
+       .member = &Options::warmup_rounding,
+       .help = "How a share of the run becomes whole steps: up as in Transformers, or down as in open-instruct.",
+       .choices = {"up", "down"}},
       {.name = "weight_decay",
        .member = &Options::weight_decay,
        .help = "Decoupled decay of every trained weight but biases and norms.",
@@ -479,6 +419,7 @@ const std::vector<OptionGroup>& option_groups() {
       {"Objective", objective_options()},
       {"Steps", step_options()},
       {"Optimizer", optimizer_options()},
+      {"Recipes", recipe_options()},
       {"Layout", layout_options()},
       {"Evaluation", evaluation_options()},
       {"Checkpoints", checkpoint_options()},
@@ -486,6 +427,7 @@ const std::vector<OptionGroup>& option_groups() {
       {"Logging", logging_options()},
       {"For plan and job", leaving_result_alone(hardware_options()), "plan and job"},
       {"For job", leaving_result_alone(job_options()), "job"},
+      {"For export", leaving_result_alone(export_options()), "export"},
       {"For bench", bench_options(), "bench"},
   };
   return groups;

@@ -26,6 +26,11 @@ struct Range {
   bool excludes_high = false;
 };
 
+inline constexpr Range kPositive{.low = 0, .excludes_low = true};
+inline constexpr Range kNotNegative{.low = 0};
+inline constexpr Range kFraction{.low = 0, .high = 1};
+inline constexpr Range kBelowOne{.low = 0, .high = 1, .excludes_high = true};
+
 /// What the other options must say for an option to change anything.
 struct Condition {
   std::string_view text;

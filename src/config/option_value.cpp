@@ -38,7 +38,7 @@ std::string limits_text(const Range& range) {
 }
 
 /// Other words that people use for a choice.
-constexpr std::array<std::pair<std::string_view, std::string_view>, 10> kSynonyms = {{
+constexpr auto kSynonyms = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"bf16", "bfloat16"},
     {"fp16", "float16"},
     {"fp32", "float32"},
@@ -49,7 +49,13 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 10> kSynonym
     {"false", "no"},  // what an unquoted `no` becomes on its way through Python
     {"off", "no"},
     {"none", "no"},
-}};
+    {"dpo", "sigmoid"},
+    {"dpo_norm", "sigmoid_norm"},
+    {"aot_pair", "aot_unpaired"},
+    {"warmuplr", "deepspeed_constant"},
+    {"warmupdecaylr", "deepspeed_linear"},
+    {"warmupcosinelr", "deepspeed_cosine"},
+});
 
 /// Turns one setting into a value of its option's kind.
 class Reader {
@@ -162,11 +168,11 @@ class Reader {
     std::string remedy = "Correct it, or leave it out.";
     if (near) {
       remedy = fmt::format("Did you mean '{}'?", *near);
-    } else if (find_option(spec_.name) == &spec_) {
+    } else if (find_option(spec_.name) == &spec_ && setting_.origin.empty()) {
       remedy = fmt::format("Correct it, or leave it out for the default, {}.", value_text(Options(), spec_));
     }
-    throw InputError(fmt::format("{}: {} must be {}, not {}. {}", setting_.place, spec_.name, accepted_values(spec_),
-                                 found, remedy));
+    throw InputError(fmt::format("{}: {} must be {}, not {}. {}", setting_.place, setting_.spelling(),
+                                 accepted_values(spec_), found, remedy));
   }
 
   [[noreturn]] void refuse(std::string_view text) const {

@@ -171,7 +171,7 @@ struct Options {
   std::string resume_from_checkpoint;
   std::string max_time;  ///< as as_duration() reads it
   std::optional<std::int64_t> stop_after_steps;
-  double watchdog_seconds = 120;
+  double watchdog_seconds = 60;
   bool load_best_model_at_end = false;
   std::string metric_for_best_model = "loss";
   std::optional<bool> greater_is_better;
@@ -205,6 +205,12 @@ struct Options {
   std::vector<std::string> directives;
   std::string launcher;
   std::string job_template;
+
+  // export
+  std::string to;
+  bool merge = false;
+  bool as_qwen2 = false;
+  bool original_base = false;
 
   // bench
   std::string lengths;

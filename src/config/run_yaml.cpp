@@ -26,6 +26,7 @@ bool same_file(const OptionSpec& spec, const Options& before, const Options& aft
 
 std::string to_yaml(const Options& options) {
   std::string text = "# Every option of this run. To run it again: dpo_hpc --config run.yaml\n";
+  for (const std::string& line : options.translation) text += fmt::format("# {}\n", line);
   for (const OptionGroup& group : option_groups()) {
     text += fmt::format("\n# {}\n", group.title);
     for (const OptionSpec& spec : group.options) text += fmt::format("{}: {}\n", spec.name, value_text(options, spec));

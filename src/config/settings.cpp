@@ -19,10 +19,9 @@ std::string canonical_name(std::string name) {
   return spec != nullptr ? std::string(spec->name) : name;
 }
 
-void refuse_unknown(const Setting& setting) {
+void refuse_unknown(const Setting& setting, std::vector<std::string_view> names) {
   const bool is_flag = setting.place == kCommandLine;
-  std::vector<std::string_view> names;
-  if (is_flag) names = {"config", "help", "version"};
+  if (is_flag) names.insert(names.end(), {"config", "help", "version"});
   for (const OptionGroup& group : option_groups()) {
     for (const OptionSpec& spec : group.options) names.push_back(spec.name);
   }
@@ -49,7 +48,7 @@ Applied apply_settings(Options defaults, const std::vector<Setting>& settings) {
     if (last[setting.name] != &setting) continue;
     if (const OptionSpec* spec = find_option(setting.name)) {
       assign(applied.options, *spec, setting);
-      applied.places[setting.name] = setting.place;
+      if (!setting.is_assumed) applied.places[setting.name] = setting.place;
     } else if (accept_foreign_key(setting)) {
       applied.ignored.push_back(setting.name);
     } else {

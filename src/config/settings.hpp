@@ -23,6 +23,10 @@ struct Setting {
   std::vector<std::string> items;  ///< None for null, one for a scalar, and "key=value" for each entry of a map.
                                    ///< A nested list or map is one line of YAML.
   Shape shape = Shape::words;
+  std::string origin;       ///< The other tool's key that this was translated from, if any.
+  bool is_assumed = false;  ///< Whether it is that tool's default, which nobody typed.
+
+  [[nodiscard]] const std::string& spelling() const { return origin.empty() ? name : origin; }
 };
 
 /// The file's settings in order. Throws InputError unless it is one YAML map that has each name once.
@@ -39,8 +43,8 @@ std::vector<Setting> parse_flags(std::span<const char* const> arguments);
 /// The name in the table of options for an alias, or for a name written with hyphens.
 std::string canonical_name(std::string name);
 
-/// Throws InputError, with the nearest known name if one is near.
-[[noreturn]] void refuse_unknown(const Setting& setting);
+/// Throws InputError, with the nearest of `names` and of the known ones if one is near.
+[[noreturn]] void refuse_unknown(const Setting& setting, std::vector<std::string_view> names = {});
 
 /// The place of each option that was set.
 using Places = std::map<std::string, std::string>;
@@ -48,7 +52,7 @@ using Places = std::map<std::string, std::string>;
 struct Applied {
   Options options;
   Places places;
-  std::vector<std::string> ignored;  ///< Keys of TRL that have no effect here.
+  std::vector<std::string> ignored;  ///< Keys of other tools that have no effect here.
 };
 
 /// `settings` over `defaults`. Of two with one name, only the later is read. Throws InputError for a bad one.

@@ -251,7 +251,7 @@ TEST_F(Config, SaysOnceWhatHasNoEffect) {
   const std::vector<Refusal> cases = {
       {"run_name: a\nfsdp_config: {a: [1]}\nuse_dora: no", {"run_name, fsdp_config, use_dora"}},
       {"report_to: [wandb, tensorboard]", {"report_to: wandb has no effect"}},
-      {"lora_r: 8\nlabel_smoothing: 0.1\nnodes: 2",
+      {"lora_r: 8\nshuffle: false\nlabel_smoothing: 0.1\nnodes: 2",
        {"lora_r (needs use_peft", "label_smoothing", "nodes (only for plan and job)"}},
       {"use_peft: true\nlora_dropout: 0.05", {"disable_dropout: false"}},
       {"fp16: true", {"bf16"}},

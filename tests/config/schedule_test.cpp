@@ -36,6 +36,11 @@ TEST(Schedule, GivesTheRatesOfTransformers) {
   };
   // From get_scheduler() of transformers 5.17.0, with 12 steps and a peak of 2.
   const std::vector<Case> cases = {
+      // These three from DeepSpeed 0.19.6.
+      {"WarmupLR", 4, "min_lr=0.5,warmup_type=linear", {0.5, 0.5, 1.25, 2, 2}},
+      {"WarmupDecayLR", 4, "", {0, 0, 1.584963, 1.5, 0.5}},
+      {"WarmupCosineLR", 4, "warmup_lr_rate=0.1", {0, 0.2, 1.626466, 1.382745, 0.07631286}},
+
       {"linear", 0, "", {2, 1.833333, 1.5, 0.8333333, 0.1666667}},
       {"linear", 3, "", {0, 0.6666667, 2, 1.111111, 0.2222222}},
       {"constant", 3, "", {2, 2, 2, 2, 2}},

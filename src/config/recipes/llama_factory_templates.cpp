@@ -1,0 +1,165 @@
+// LLaMA-Factory's named templates differ from the models' own: in the default system text, in white space, and in
+// what ends an answer. Each is a row here, from which Jinja is written.
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <boost/algorithm/string/replace.hpp>
+
+#include "src/config/recipes/dialect.hpp"
+#include "src/config/words.hpp"
+
+namespace dpo {
+namespace {
+
+/// In the texts, % is the message, ^ the BOS token and $ the EOS token.
+struct ChatFormat {
+  KeyList names;
+  std::string_view start;
+  std::string_view system;
+  std::string_view user;  ///< with the opening of the answer
+  std::string_view assistant;
+  std::string_view default_system;
+  bool has_system_in_user = false;
+  bool thinks = false;
+  bool has_tools = false;  ///< in Qwen's way
+};
+
+constexpr ChatFormat chatml(KeyList names, std::string_view default_system, bool has_tools, bool thinks) {
+  return {.names = names,
+          .system = "<|im_start|>system\n%<|im_end|>\n",
+          .user = "<|im_start|>user\n%<|im_end|>\n<|im_start|>assistant\n",
+          .assistant = "%<|im_end|>\n",
+          .default_system = default_system,
+          .thinks = thinks,
+          .has_tools = has_tools};
+}
+
+// LLaMA-Factory tokenizes an answer by itself, which under SentencePiece gives it a leading space.
+constexpr auto kFormats = std::to_array<ChatFormat>({
+    {"alpaca", "", "%", "### Instruction:\n%\n\n### Response:\n", "%$\n\n",
+     "Below is an instruction that describes a task. Write a response that appropriately completes the request.\n\n"},
+    chatml("chatml smollm yi", "", false, false),
+    {"default", "", "System: %$\n", "Human: %$\nAssistant:", "%$\n"},
+    {"empty", "", "%", "%", "%"},
+    {"gemma gemma3", "^", "%\n\n", "<start_of_turn>user\n%<end_of_turn>\n<start_of_turn>model\n", "%<end_of_turn>\n",
+     "", true},
+    {"llama2", "", "<<SYS>>\n%\n<</SYS>>\n\n", "^[INST] % [/INST]", " %$", "", true},
+    {"llama3", "^", "<|start_header_id|>system<|end_header_id|>\n\n%<|eot_id|>",
+     "<|start_header_id|>user<|end_header_id|>\n\n%<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
+     "%<|eot_id|>"},
+    {"ministral", "^", "%\n\n", "[INST]%[/INST]", "%$", "", true},
+    {"mistral", "^", "%\n\n", "[INST] %[/INST]", " %$", "", true},
+    {"olmo", "$", "%", "<|user|>\n%<|assistant|>\n", "%$"},
+    {"phi", "", "<|system|>\n%<|end|>\n", "<|user|>\n%<|end|>\n<|assistant|>\n", "%<|end|>\n"},
+    {"phi4", "", "<|im_start|>system<|im_sep|>%<|im_end|>",
+     "<|im_start|>user<|im_sep|>%<|im_end|><|im_start|>assistant<|im_sep|>", "%<|im_end|>"},
+    chatml("qwen", "You are Qwen, created by Alibaba Cloud. You are a helpful assistant.", true, false),
+    chatml("qwen3", "", true, true),
+    chatml("qwen3_nothink", "", true, false),
+    chatml("smollm2", "You are a helpful AI assistant named SmolLM, trained by Hugging Face.", false, false),
+    {"zephyr", "", "<|system|>\n%$", "<|user|>\n%$<|assistant|>\n", "%$", "You are Zephyr, a helpful assistant."},
+});
+
+constexpr std::string_view kToolsBefore =
+    "\n\n# Tools\n\nYou may call one or more functions to assist with the user query.\n\nYou are provided with "
+    "function signatures within <tools></tools> XML tags:\n<tools>";
+constexpr std::string_view kToolsAfter =
+    "\n</tools>\n\nFor each function call, return a json object with function name and arguments within "
+    "<tool_call></tool_call> XML tags:\n<tool_call>\n{\"name\": <function-name>, \"arguments\": <args-json-object>}\n"
+    "</tool_call>";
+constexpr std::string_view kEmptyThought = R"('<think>\n\n</think>\n\n')";
+
+std::string literal(std::string_view text) {
+  std::string escaped(text);
+  boost::replace_all(escaped, "\\", "\\\\");
+  boost::replace_all(escaped, "'", "\\'");
+  boost::replace_all(escaped, "\n", "\\n");
+  return "'" + escaped + "'";
+}
+
+/// The Jinja expression for one of a format's texts.
+std::string expression(std::string_view text, std::string_view message = "") {
+  std::vector<std::string> terms;
+  while (!text.empty()) {
+    const std::size_t plain = std::min(text.find_first_of("%^$"), text.size());
+    terms.push_back(plain > 0        ? literal(text.substr(0, plain))
+                    : text[0] == '%' ? std::string(message)
+                    : text[0] == '^' ? "(bos_token or '')"
+                                     : "eos_token");
+    text.remove_prefix(std::max<std::size_t>(plain, 1));
+  }
+  return terms.empty() ? "''" : fmt::format("{}", fmt::join(terms, " + "));
+}
+
+std::string opening(const ChatFormat& format, const TemplateChoices& choices) {
+  std::string jinja = "{% set given = messages[0].role == 'system' %}";
+  jinja += "{% set head = (messages[0].content if given else '') or " +
+           literal(choices.default_system.value_or(std::string(format.default_system))) + " %}";
+  if (format.has_tools) {
+    jinja += "{% if tools %}{% set head %}{{ head + " + literal(kToolsBefore) + " }}{% for tool in tools %}" +
+             R"({{ '\n' + (tool if tool.type == 'function' else {'type': 'function', 'function': tool}) | tojson }})" +
+             "{% endfor %}{{ " + literal(kToolsAfter) + " }}{% endset %}{% endif %}";
+  }
+  jinja += "{% set head = " + expression(format.system, "head") + " if head else '' %}";
+  return jinja + "{{ " + expression(format.start) + (format.has_system_in_user ? "" : " + head") + " }}";
+}
+
+/// Leaves the assistant's text in `said`.
+std::string answer(const ChatFormat& format, const TemplateChoices& choices) {
+  std::string jinja = "{% set said = turn.content or '' %}";
+  if (format.has_tools) {
+    jinja +=
+        "{% if turn.tool_calls %}{% set said %}{% for call in turn.tool_calls %}"
+        R"({{ '<tool_call>\n' + {'name': call.function.name, 'arguments': call.function.arguments} | tojson )"
+        R"(+ '\n</tool_call>' + ('' if loop.last else '\n') }}{% endfor %}{% endset %}{% endif %})";
+  }
+  if (!format.thinks) return jinja;
+  const auto boolean = [](bool value) { return value ? "true" : "false"; };
+  jinja += fmt::format("{{% if ({} if loop.last else {}) %}}", boolean(!choices.enable_thinking),
+                       boolean(!choices.preserve_thinking));
+  jinja += R"({% set said = said.split('\n</think>\n\n')[-1].lstrip('\n') %}{% endif %})";
+  return jinja + "{% if loop.last and '<think>' not in said and '</think>' not in said %}{% set said = " +
+         std::string(kEmptyThought) + " + said %}{% endif %}";
+}
+
+}  // namespace
+
+std::string llama_factory_template(const Setting& name, const TemplateChoices& choices) {
+  const std::string wanted = text_in(name);
+  const auto* format = std::ranges::find_if(kFormats, [&](const auto& row) { return is_listed(row.names, wanted); });
+  if (format == kFormats.end()) {
+    for (const char* mark : {"_vl", "vision", "video", "audio", "omni", "llava", "mllama", "paligemma", "pixtral"}) {
+      if (wanted.find(mark) == std::string::npos) continue;
+      refuse(name, fmt::format("{} is for a vision or audio model, and only text models are trained. Use a text model "
+                               "with its template",
+                               in_quotes(wanted)));
+    }
+    std::vector<KeyList> names(kFormats.size());
+    std::ranges::transform(kFormats, names.begin(), &ChatFormat::names);
+    refuse(name, fmt::format("{} is not built in. Remove it to use the model's own, give a Jinja file as "
+                             "chat_template, or use one of: {}",
+                             in_quotes(wanted), fmt::join(names, " ")));
+  }
+
+  std::string jinja = "{# LLaMA-Factory's " + wanted + " #}" + opening(*format, choices);
+  jinja += "{% for turn in (messages[1:] if given else messages) %}{% if turn.role == 'user' %}{{ ";
+  jinja += expression(format->user,
+                      format->has_system_in_user ? "(head if loop.first else '') + turn.content" : "turn.content");
+  if (format->has_tools) {
+    jinja += " }}{% elif turn.role == 'tool' %}{{ " +
+             expression(format->user, R"('<tool_response>\n' + turn.content + '\n</tool_response>')");
+  }
+  jinja += std::string(" }}{% elif turn.role == 'assistant'") + (format->has_tools ? "" : " and not turn.tool_calls");
+  jinja += " %}" + answer(*format, choices) + "{{ " + expression(format->assistant, "said") + " }}";
+  jinja +=
+      "{% else %}{{ raise_exception('this format has no place for a call or a turn of ' + turn.role + '. Remove "
+      "template, to use the format of the model') }}{% endif %}{% endfor %}";
+  if (format->thinks && !choices.enable_thinking) {
+    jinja += "{{ " + std::string(kEmptyThought) + " if add_generation_prompt }}";
+  }
+  return jinja;
+}
+
+}  // namespace dpo
