@@ -74,6 +74,17 @@ void Hdf5Writer::set_attribute(const std::string& name, std::int64_t value) {
   state_->checked(H5Awrite(attribute.get(), H5T_NATIVE_INT64, &value), name);
 }
 
+void Hdf5Writer::set_text_attribute(const std::string& data_set, const std::string& name, const char* text) {
+  const Id<H5Tclose> type(state_->checked(H5Tcopy(H5T_C_S1), name));
+  state_->checked(H5Tset_size(type.get(), H5T_VARIABLE), name);  // h5py gives bytes for a fixed size, and str for this
+  const Id<H5Sclose> space(state_->checked(H5Screate(H5S_SCALAR), name));
+  const Id<H5Aclose> attribute(
+      state_->checked(H5Acreate_by_name(state_->file.get(), data_set.c_str(), name.c_str(), type.get(), space.get(),
+                                        H5P_DEFAULT, H5P_DEFAULT, H5P_DEFAULT),
+                      name));
+  state_->checked(H5Awrite(attribute.get(), type.get(), &text), name);
+}
+
 void Hdf5Writer::write(const std::string& name, std::span<const std::int64_t> values) {
   state_->write(name, H5T_NATIVE_INT64, {values.size()}, values.data());
 }

@@ -19,6 +19,8 @@ class Hdf5Writer {
 
   /// An attribute of the root group.
   void set_attribute(const std::string& name, std::int64_t value);
+  /// An attribute of a data set that has been written.
+  void set_text_attribute(const std::string& data_set, const std::string& name, const char* text);
   void write(const std::string& name, std::span<const std::int64_t> values);
   void write(const std::string& name, std::span<const double> values);
   /// A [rows, columns] table, row by row.

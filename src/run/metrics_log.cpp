@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "io/hdf5/file.hpp"
+#include "src/run/metric_units.hpp"
 
 namespace dpo {
 
@@ -37,12 +38,23 @@ std::vector<std::pair<std::string, double>> MetricsLog::last(std::string_view gr
 
 void MetricsLog::append(std::string_view group, std::int64_t step,
                         const std::vector<std::pair<std::string, double>>& values) {
+  add(group, step, values);
+  if (std::chrono::steady_clock::now() >= next_write_) flush();
+}
+
+void MetricsLog::add(std::string_view group, std::int64_t step,
+                     const std::vector<std::pair<std::string, double>>& values) {
   Group& log = groups_[std::string(group)];
   log.steps.push_back(step);
   for (const auto& value : values) log.series.try_emplace(value.first);
   for (auto& series : log.series) series.second.resize(log.steps.size(), std::numeric_limits<double>::quiet_NaN());
   for (const auto& value : values) log.series[value.first].back() = value.second;
-  if (std::chrono::steady_clock::now() >= next_write_) flush();
+}
+
+std::span<const double> MetricsLog::series(const std::string& group, const std::string& name) const {
+  const auto log = groups_.find(group);
+  if (log == groups_.end() || !log->second.series.contains(name)) return {};
+  return log->second.series.at(name);
 }
 
 void MetricsLog::append_ranks(std::string_view name, std::span<const double> by_rank) {
@@ -67,11 +79,15 @@ void MetricsLog::flush() {
   const auto start = std::chrono::steady_clock::now();
   Hdf5Writer writer(file_);
   writer.set_attribute("format_version", kFormatVersion);
+  const auto write = [&](const std::string& path, const auto&... values) {
+    writer.write(path, values...);
+    writer.set_text_attribute(path, "units", units_of(path));
+  };
   for (const auto& [group, log] : groups_) {
-    writer.write(fmt::format("/{}/step", group), log.steps);
-    for (const auto& [name, values] : log.series) writer.write(fmt::format("/{}/{}", group, name), values);
+    write(fmt::format("/{}/step", group), log.steps);
+    for (const auto& [name, values] : log.series) write(fmt::format("/{}/{}", group, name), values);
   }
-  for (const auto& [name, table] : rank_tables_) writer.write("/ranks/" + name, table.values, table.ranks);
+  for (const auto& [name, table] : rank_tables_) write("/ranks/" + name, table.values, table.ranks);
   writer.commit();
   next_write_ = start + kRestPerWrite * (std::chrono::steady_clock::now() - start);
 }

@@ -27,6 +27,10 @@ class MetricsLog {
 
   /// One element of `/GROUP/step` and of each `/GROUP/NAME`. A name that a step lacks is NaN there.
   void append(std::string_view group, std::int64_t step, const std::vector<std::pair<std::string, double>>& values);
+  /// The same, but it never writes the file, which so holds all of a step's records or none.
+  void add(std::string_view group, std::int64_t step, const std::vector<std::pair<std::string, double>>& values);
+  /// All of `/GROUP/NAME`, until more is appended.
+  [[nodiscard]] std::span<const double> series(const std::string& group, const std::string& name) const;
   /// One row of `/ranks/NAME`, which is [step, rank]. A rank that a step did not have is NaN there.
   void append_ranks(std::string_view name, std::span<const double> by_rank);
   void flush();

@@ -7,6 +7,15 @@
 
 namespace dpo {
 
+class Tokenizer;
+
+/// Where the training pairs came from, so that a report can name and quote them.
+struct Origin {
+  const Tokenizer* tokenizer = nullptr;
+  std::vector<std::string> files;
+  std::int64_t dropped_pairs = 0;
+};
+
 /// All that is settled before a weight is read.
 struct Assignment {
   Options options;
@@ -16,6 +25,7 @@ struct Assignment {
   Hardware hardware;
   Workload workload;
   Plan plan;
+  Origin origin;
 
   /// Settles the step's size and makes the plan, which may not fit. Throws InputError for what no layout could do.
   static Assignment make(Options options, Job job, Sources sources, std::span<const Pair> training,
