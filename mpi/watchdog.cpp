@@ -23,13 +23,11 @@ constexpr double kNever = -1;
 /// Seconds for which the watchdog's thread has run. It stands still while the job is suspended.
 std::atomic<double> awake = 0;
 std::atomic<double> timed_since = kNever;
-std::atomic<double> longest_timed = kNever;
+std::atomic<double> longest_step = kNever;
 std::atomic<std::int64_t> exchanges = 0;
 
 /// A first step also builds kernels and connections, and has nothing to be compared with.
-double allowance(double limit) {
-  return longest_timed == kNever ? 60 * limit : std::max(5 * limit, 30 * longest_timed);
-}
+double allowance(double limit) { return longest_step == kNever ? 60 * limit : std::max(5 * limit, 30 * longest_step); }
 
 std::string host_name() {
   std::array<char, 256> name{};
@@ -176,9 +174,12 @@ Watchdog::Watchdog(const World& world)
 
 Watchdog::~Watchdog() = default;
 
-Watchdog::Timed::Timed() { timed_since = awake.load(); }
+Watchdog::Timed::Timed(bool is_step) : is_step_(is_step) { timed_since = awake.load(); }
 
-Watchdog::Timed::~Timed() { longest_timed = std::max(longest_timed.load(), awake - timed_since.exchange(kNever)); }
+Watchdog::Timed::~Timed() {
+  const double seconds = awake - timed_since.exchange(kNever);
+  if (is_step_) longest_step = std::max(longest_step.load(), seconds);
+}
 
 void Watchdog::count_exchange() { ++exchanges; }
 

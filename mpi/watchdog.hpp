@@ -20,14 +20,18 @@ class Watchdog {
   /// The seconds of silence that make a rank frozen. 0, which it starts with, is never.
   void set_limit(double seconds) { limit_ = seconds; }
 
-  /// Marks computing that reads no file, such as a step. One that takes far longer than any before it is stuck,
+  /// Marks computing that reads no file, such as a step. One that takes far longer than any step before it is stuck,
   /// though all processes live.
   class Timed {
    public:
-    Timed();
+    /// Only steps set the pace, since an evaluation's batch may be far smaller.
+    explicit Timed(bool is_step = false);
     ~Timed();
     Timed(const Timed&) = delete;
     Timed& operator=(const Timed&) = delete;
+
+   private:
+    bool is_step_;
   };
 
   /// Call before each exchange of a step. The rank that has begun the fewest is the one that the others wait for.

@@ -35,7 +35,12 @@ class Stopwatch {
 void train(const Call& call);
 void plan(const Call& call);
 void inspect(const Call& call);
+void download(const Call& call);
 void eval(const Call& call);
+void export_run(const Call& call);
 void bench(const Call& call);
+void report(const Call& call);
+void job(const Call& call);
+void doctor(const Call& call);
 
 }  // namespace dpo::cli

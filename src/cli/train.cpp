@@ -1,66 +1,150 @@
 #include <fmt/core.h>
 
 #include <nlohmann/json.hpp>
+#include <thread>
 
 #include "io/chat/chat_template.hpp"
+#include "mpi/stop.hpp"
 #include "src/cli/commands.hpp"
+#include "src/config/checkpoint_options.hpp"
 #include "src/data/dataset.hpp"
 #include "src/plan/explanation.hpp"
 #include "src/run/companions.hpp"
+#include "src/run/model_card.hpp"
+#include "src/run/run_files.hpp"
 #include "src/run/run_folder.hpp"
+#include "src/train/checkpoints.hpp"
 #include "src/train/export.hpp"
-#include "src/train/journal.hpp"
 #include "src/train/machine.hpp"
+#include "src/train/rounding.hpp"
+#include "src/train/stacked_adapter.hpp"
 
 namespace dpo::cli {
 namespace {
 
 namespace fs = std::filesystem;
 
-DType export_type(const Options& options, const Job& job) {
-  if (options.export_dtype == "float32") return DType::float32;
-  if (options.export_dtype == "bfloat16") return DType::bfloat16;
-  if (options.export_dtype == "float16") return DType::float16;
-  return job.policy.adapter ? DType::float32 : job.policy.source_type;
+DType result_type(const Assignment& assignment) {
+  const ModelSpec& policy = assignment.job.policy;
+  return export_type(assignment.options, policy.adapter ? DType::float32 : policy.source_type);
 }
 
-Metrics run_steps(const World& world, const Assignment& assignment, Trainer& trainer) {
-  const Schedule schedule(assignment.options, std::ssize(assignment.training));
-  Journal journal(world, assignment, schedule);
-  for (std::int64_t done = 0;; ++done) {
-    if (schedule.evaluates_after(done)) {
+/// What the result, and each checkpoint, has beside its weights.
+void write_settings(const fs::path& folder, const Assignment& assignment, const fs::path& tokenizer,
+                    const Dataset& training) {
+  const Options& options = assignment.options;
+  const ModelSpec& policy = assignment.job.policy;
+  Companions companions{policy.adapter.has_value(), result_type(assignment), training.end_token};
+  if (!options.chat_template.empty()) companions.chat_template = ChatTemplate::named(options.chat_template).source();
+  write_companions(folder, policy.folder, tokenizer, companions);
+  if (policy.adapter) write_adapter_settings(folder, policy, options.model_name_or_path);
+}
+
+void write_result(const Cluster& cluster, const Assignment& assignment, const OptimizerBuffers& optimizer) {
+  const ModelSpec& policy = assignment.job.policy;
+  const fs::path folder = assignment.options.output_dir;
+  const DType type = result_type(assignment);
+  if (!policy.adapter || !policy.merged)
+    return export_masters(cluster, optimizer, folder, policy.adapter.has_value(), type);
+  const fs::path own = folder / kTrainedAdapter;
+  cluster.world.on_leader([&] { fs::create_directories(own); });
+  export_masters(cluster, optimizer, own, true, type);
+  cluster.world.on_leader([&] {
+    const FloatTensors trained = weights_of(TensorFiles::open_adapter(own), cluster.host);
+    write_weights(stacked_weights(policy, trained, cluster.host), cluster.host, folder, true, type);
+  });
+}
+
+/// A run that resumes on another number of ranks keeps its pairs a step.
+void keep_batch_size(const Call& call, Assignment& assignment, RunIdentity& identity) {
+  std::int64_t stored = 0;
+  call.world.on_leader([&] { stored = stored_batch_size(identity).value_or(0); });
+  stored = call.world.max(stored);
+  if (stored == 0 || stored == assignment.options.global_batch_size) return;
+  call.say(fmt::format("note: the run began with {} pairs a step, and keeps that on any number of ranks", stored));
+  Assignment& old = assignment;
+  old.options.global_batch_size = stored;
+  assignment = Assignment::make(old.options, old.job, old.sources, old.training, old.evaluation, old.hardware);
+  identity.options = resolved(assignment.options, assignment.job, assignment.plan, assignment.hardware);
+}
+
+void warn_of_single_cores(const Call& call, const Assignment& assignment) {
+  const bool has_more_cores = call.world.max(std::thread::hardware_concurrency()) > 1;
+  if (!assignment.plan.main.layout.offload_optimizer || assignment.hardware.threads > 1 || !has_more_cores) return;
+  call.say(
+      "warning: the optimizer runs on the host, where a rank has only one core. Give it more, with mpirun --bind-to "
+      "none or srun --cpus-per-task.");
+}
+
+void run_steps(const World& world, const Options& options, const Schedule& schedule, Trainer& trainer, Journal& journal,
+               Checkpoints& checkpoints) {
+  const Position& position = checkpoints.position();
+  const std::int64_t first = position.step;
+  // Time runs out only after a step, so that running again always gets further.
+  const auto heed_stop = [&] {
+    throw_if_stopped(world, position.step > first ? as_duration(options.max_time).value_or(0) : 0);
+  };
+  for (;;) {
+    if (schedule.evaluates_after(position.step) && !position.is_evaluated) {
       const Stopwatch watch;
-      const std::vector<PairResult> results = trainer.evaluate();
-      journal.add_evaluation(done, results, watch.seconds());
+      const std::vector<PairResult> results = trainer.evaluate(heed_stop);
+      journal.add_evaluation(position.step, results, watch.seconds());
+      checkpoints.note_evaluation(summarize(results, options.beta));
     }
-    if (done == schedule.total_steps()) return journal.finish();
+    checkpoints.save_if_due(schedule, trainer, journal);
+    if (position.step == schedule.total_steps()) return;
+    if (position.step - first == options.stop_after_steps) throw Stopped("stop_after_steps");
+    heed_stop();
     const Stopwatch watch;
-    const StepRecord record = trainer.step(done);
-    journal.add_step(done, record, watch.seconds());
+    const StepRecord record = trainer.step(position.step);
+    journal.add_step(position.step, record, watch.seconds());
+    checkpoints.note_step(record);
   }
 }
 
-void save_result(const Cluster& cluster, const Assignment& assignment, Trainer& trainer, const fs::path& tokenizer,
-                 const Dataset& training) {
-  const Options& options = assignment.options;
-  const ModelSpec& policy = assignment.job.policy;
-  Companions companions{policy.adapter.has_value(), export_type(options, assignment.job), training.end_token};
-  export_masters(cluster, trainer.settle().buffers(), options.output_dir, companions.is_adapter,
-                 companions.weights_type);
-  cluster.world.on_leader([&] {
-    if (!options.chat_template.empty()) companions.chat_template = ChatTemplate::named(options.chat_template).source();
-    write_companions(options.output_dir, policy.folder, tokenizer, companions);
-    const std::string& base = options.model_name_or_path;
-    if (policy.adapter)
-      write_adapter_config(options.output_dir, policy.architecture, *policy.adapter,
-                           fs::exists(base) ? fs::canonical(base).string() : base);
+/// Leaves the result's weights in `output_dir`, or saves a checkpoint and throws Stopped.
+Metrics run_to_end(const Cluster& cluster, const Assignment& assignment, Trainer& trainer, Checkpoints& checkpoints) {
+  const Schedule schedule(assignment.options, std::ssize(assignment.training));
+  Journal journal(cluster.world, assignment, schedule);
+  checkpoints.resume(trainer, journal);
+  try {
+    run_steps(cluster.world, assignment.options, schedule, trainer, journal, checkpoints);
+    checkpoints.load_best(trainer, journal);
+    Metrics last = journal.finish();
+    write_result(cluster, assignment, trainer.settle().buffers());
+    return last;
+  } catch (const Stopped&) {
+    checkpoints.save(trainer, journal);
+    throw;
+  }
+}
+
+/// The model card, what a 16-bit export loses, and how to serve the result. Nothing may be saved afterwards.
+void describe_result(const Call& call, const Cluster& cluster, const Assignment& assignment, Trainer& trainer,
+                     const Metrics& metrics) {
+  const std::optional<Adapter>& adapter = assignment.job.policy.adapter;
+  Options options = assignment.options;
+  TrainedModel model{options, adapter ? adapter->rank : 0, std::ssize(assignment.training)};
+  if (const auto& merged = assignment.job.policy.merged; merged && adapter) {  // the result holds both adapters
+    options.model_name_or_path = merged->base.name;
+    options.model_revision = merged->base.revision;
+    model.adapter_rank += merged->settings.rank;
+  }
+  call.world.on_leader([&] {
+    if (!write_model_card(model, metrics))
+      call.say("note: README.md is not this program's, so no model card replaces it.");
   });
+  if (const DType type = result_type(assignment); type != DType::float32) {
+    call.say("note: " + measure_rounding(cluster, assignment, trainer, type));
+  }
+  call.say("to serve it: " + vllm_command(model));
 }
 
 }  // namespace
 
 void train(const Call& call) {
   const World& world = call.world;
+  std::optional<UnsavedWork> unsaved;  // first, so that it lasts while all else is freed
   Options options = call.invocation.options;
   world.on_leader([&] { adopt_stored_date(options, call.invocation.given); });
   world.broadcast(options.template_date);
@@ -78,13 +162,13 @@ void train(const Call& call) {
     for (const std::string& line : dataset->summary) call.say(line);
     call.note(dataset->notes);
   }
-  const Assignment assignment =
-      Assignment::make(options, job, sources, training.pairs, evaluation.pairs, machine.hardware());
+  Assignment assignment = Assignment::make(options, job, sources, training.pairs, evaluation.pairs, machine.hardware());
+  RunIdentity identity = identify(world, assignment, training.fingerprint, evaluation.fingerprint);
+  if (!options.global_batch_size) keep_batch_size(call, assignment, identity);
+  assignment.origin = {&data.tokenizer(), training.files, training.rows - std::ssize(training.pairs)};
 
   std::optional<RunFolder> folder;
-  world.on_leader([&] {
-    folder.emplace(resolved(assignment.options, job, assignment.plan, assignment.hardware), training.fingerprint);
-  });
+  world.on_leader([&] { folder.emplace(identity); });
   nlohmann::ordered_json summary = {{"output_dir", options.output_dir}};
   if (world.max(folder && folder->finished() ? 1 : 0) == 1) {
     call.say(fmt::format("this run has already finished, in {}", options.output_dir));
@@ -92,13 +176,25 @@ void train(const Call& call) {
     assignment.require_fit();
     call.say(fmt::format("data: {} pairs, {} a step", training.pairs.size(), *assignment.options.global_batch_size));
     call.say(describe(assignment.plan, job, assignment.workload, assignment.hardware));
+    warn_of_single_cores(call, assignment);
     const Cluster cluster = machine.start();
+    const Say say = [&](std::string_view line) { call.say(line); };
+    const auto settings_in = [&](const fs::path& to) { write_settings(to, assignment, tokenizer, training); };
+    Checkpoints checkpoints(cluster, identity, world.max(folder && folder->is_continued() ? 1 : 0) == 1, settings_in,
+                            say);
     world.on_leader([&] { folder->begin(); });
-    Trainer trainer(cluster, assignment, [&](std::string_view line) { call.say(line); });
-    for (const auto& metric : run_steps(world, assignment, trainer)) summary[metric.first] = metric.second;
-    save_result(cluster, assignment, trainer, tokenizer, training);
-    world.on_leader([&] { folder->finish(); });
+    require_shared_folder(world, options.output_dir);
+    Trainer trainer(cluster, assignment, say);
+    unsaved.emplace();
+    const Metrics metrics = run_to_end(cluster, assignment, trainer, checkpoints);
+    for (const auto& metric : metrics) summary[metric.first] = metric.second;
+    world.on_leader([&] {
+      settings_in(options.output_dir);
+      folder->finish();
+    });
+    checkpoints.finish();
     call.say(fmt::format("saved the {} in {}", job.policy.adapter ? "adapter" : "model", options.output_dir));
+    describe_result(call, cluster, assignment, trainer, metrics);
   }
   if (options.json) call.print(summary.dump());
 }

@@ -1,6 +1,5 @@
 #include "src/run/run_folder.hpp"
 
-#include <fcntl.h>
 #include <fmt/format.h>
 #include <unistd.h>
 
@@ -13,9 +12,10 @@
 #include "io/files.hpp"
 #include "io/json.hpp"
 #include "kernels/errors.hpp"
-#include "kernels/handle.hpp"
+#include "src/config/checkpoint_options.hpp"
 #include "src/config/option_table.hpp"
 #include "src/config/run_yaml.hpp"
+#include "src/run/checkpoint.hpp"
 #include "src/run/folder_claim.hpp"
 #include "src/run/run_files.hpp"
 
@@ -28,10 +28,8 @@ constexpr std::string_view kWaysOut = "Choose another output_dir, or set overwri
 
 /// `run_state.json`. It has its own copy of the options, since people edit `run.yaml` to start the next run.
 struct StoredRun {
-  Options options;
-  std::string data_fingerprint;
-  bool finished;
-  std::vector<std::string> weights;
+  RunIdentity identity;
+  bool is_finished;  ///< and its weights are still there
 };
 
 bool holds_run(const fs::path& folder) {
@@ -43,16 +41,32 @@ StoredRun read_stored_run(const fs::path& folder) {
   const fs::path file = folder / kRunState;
   try {
     const Json state = read_json_object(file);
-    return {parse_options(state.at("options").get<std::string>(), file),
-            state.at("data_fingerprint").get<std::string>(), state.at("finished").get<bool>(),
-            state.at("weights").get<std::vector<std::string>>()};
+    const auto weights = state.at("weights").get<std::vector<std::string>>();
+    const auto is_there = [&](const std::string& name) { return fs::exists(folder / name); };
+    return {read_identity(state, file), state.at("finished").get<bool>() && std::ranges::all_of(weights, is_there)};
   } catch (const std::exception&) {
     throw InputError(fmt::format("{}: is damaged, or from another version of dpo_hpc. To train again: {}.",
                                  file.string(), kWaysOut));
   }
 }
 
-std::string hexadecimal(std::uint64_t value) { return fmt::format("{:016x}", value); }
+/// The run that these options would continue, as far as can be told before anything is checked.
+std::optional<StoredRun> earlier_run(const Options& options) {
+  const std::string named = named_checkpoint(options);
+  for (const fs::path& folder : named.empty() ? std::vector<fs::path>() : checkpoints_at(named)) {
+    try {
+      return StoredRun{Checkpoint::open(folder).identity, false};
+    } catch (const std::runtime_error&) {
+      continue;  // resuming says what is wrong with it
+    }
+  }
+  if (!holds_run(options.output_dir)) return std::nullopt;
+  try {
+    return read_stored_run(options.output_dir);
+  } catch (const InputError&) {
+    return std::nullopt;  // RunFolder decides what becomes of a damaged run
+  }
+}
 
 void require_writable(const fs::path& folder) {
   fs::path existing = fs::absolute(folder);
@@ -70,6 +84,7 @@ void require_writable(const fs::path& folder) {
 void refuse_own_inputs(const Options& options, const fs::path& folder) {
   std::vector<fs::path> replaced = run_files_in(folder);
   replaced.push_back(folder);
+  for (const std::int64_t step : checkpoint_steps(folder)) replaced.push_back(checkpoint_folder(folder, step));
   for (const OptionGroup& group : option_groups()) {
     for (const OptionSpec& spec : group.options) {
       const auto* member = std::get_if<std::string Options::*>(&spec.member);
@@ -86,7 +101,9 @@ void refuse_own_inputs(const Options& options, const fs::path& folder) {
 
 /// For a folder that holds no run.
 void refuse_others_files(const Options& options, const fs::path& folder) {
-  for (const fs::path& file : run_files_in(folder)) {
+  std::vector<fs::path> files = run_files_in(folder);
+  for (const std::int64_t step : checkpoint_steps(folder)) files.push_back(checkpoint_folder(folder, step));
+  for (const fs::path& file : files) {
     if (file.extension() == ".partial") continue;
     throw InputError(
         fmt::format("{}: was not written by a run of dpo_hpc, and this run could replace it. Move it away, "
@@ -99,45 +116,33 @@ void refuse_others_files(const Options& options, const fs::path& folder) {
                                folder.string(), contents.front().filename().string(), kWaysOut));
 }
 
-/// A run must not count as finished while its weights could still be lost with the node.
-void sync_to_disk(const fs::path& path) {
-  const Handle<int, close, -1> file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  if (fsync(file.get()) != 0) throw std::system_error(errno, std::generic_category(), path.string());
-}
-
 }  // namespace
 
-RunFolder::RunFolder(const Options& resolved, std::uint64_t data_fingerprint)
-    : options_(resolved),
-      data_fingerprint_(data_fingerprint),
-      path_(resolved.output_dir),
-      finished_(holds_this_run_finished()) {
-  if (!finished_) require_writable(path_);
+RunFolder::RunFolder(RunIdentity identity)
+    : identity_(std::move(identity)), path_(identity_.options.output_dir), holds_(inspect()) {
+  if (!finished()) require_writable(path_);
 }
 
 RunFolder::~RunFolder() = default;
 
-bool RunFolder::holds_this_run_finished() const {
-  refuse_own_inputs(options_, path_);
+RunFolder::Holds RunFolder::inspect() const {
+  const Options& options = identity_.options;
+  refuse_own_inputs(options, path_);
   if (!holds_run(path_)) {
-    refuse_others_files(options_, path_);
-    return false;
+    refuse_others_files(options, path_);
+    return Holds::nothing_of_this_run;
   }
   try {
     const StoredRun stored = read_stored_run(path_);
-    std::vector<std::string> differences = result_changing_differences(stored.options, options_);
-    if (differences.empty() && stored.data_fingerprint != hexadecimal(data_fingerprint_)) {
-      differences.emplace_back("the data or its tokens have changed");
-    }
-    if (!differences.empty()) {
+    const std::vector<std::string> changes = differences(stored.identity, identity_);
+    if (!changes.empty()) {
       throw InputError(fmt::format("{}: holds another run ({}). {} to replace it.", path_.string(),
-                                   fmt::join(differences, "; "), kWaysOut));
+                                   fmt::join(changes, "; "), kWaysOut));
     }
-    const auto is_there = [this](const std::string& name) { return fs::exists(path_ / name); };
-    return stored.finished && std::all_of(stored.weights.begin(), stored.weights.end(), is_there);
+    return stored.is_finished ? Holds::this_run_finished : Holds::this_run;
   } catch (const InputError&) {
-    if (!options_.overwrite_output_dir) throw;
-    return false;
+    if (!options.overwrite_output_dir) throw;
+    return Holds::nothing_of_this_run;
   }
 }
 
@@ -150,23 +155,32 @@ void RunFolder::begin() {
   }
   claim_ = std::make_unique<FolderClaim>(path_);
   // Another job may have used the folder while this one loaded its model.
-  if (holds_this_run_finished()) {
+  holds_ = inspect();
+  if (finished()) {
     throw InputError(
         fmt::format("{}: this run has been finished by another job. Use its result, or choose another output_dir.",
                     path_.string()));
   }
+  remove_drafts(path_);
+  // Before the state names this run, which would make them its own.
+  for (const std::int64_t step : checkpoint_steps(path_)) {
+    if (!is_continued()) remove_checkpoint(checkpoint_folder(path_, step));
+  }
   write_state(false);
   for (const fs::path& file : run_files_in(path_)) {
-    if (file.filename() != kRunState && file.filename() != kRunYaml) fs::remove(file);
+    const fs::path name = file.filename();
+    if (name != kRunState && name != kRunYaml && !(name == kMetricsFile && is_continued())) fs::remove(file);
   }
   rmdir((path_ / kMoreTemplates).c_str());  // only if nothing else is in it
-  write_atomically(path_ / kRunYaml, to_yaml(options_));
+  rmdir((path_ / kTrainedAdapter).c_str());
+  write_atomically(path_ / kRunYaml, to_yaml(identity_.options));
 }
 
 void RunFolder::finish() {
+  // A run must not count as finished while its weights could still be lost with the node.
   for (const fs::path& file : run_files_in(path_)) sync_to_disk(file);
   write_state(true);
-  finished_ = true;
+  holds_ = Holds::this_run_finished;
 }
 
 void RunFolder::write_state(bool finished) const {
@@ -174,26 +188,39 @@ void RunFolder::write_state(bool finished) const {
   for (const fs::path& file : run_files_in(path_)) {
     if (finished && file.extension() == ".safetensors") weights.push_back(file.filename().string());
   }
-  const Json state = {{"finished", finished},
-                      {"data_fingerprint", hexadecimal(data_fingerprint_)},
-                      {"weights", weights},
-                      {"options", to_yaml(options_)}};
-  write_atomically(path_ / kRunState, state.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+  Json state = {{"finished", finished}, {"weights", weights}};
+  add_identity(state, identity_);
+  write_durably(path_ / kRunState, state.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
 }
 
 std::optional<Options> options_of_run(const fs::path& folder) {
   if (!holds_run(folder)) return std::nullopt;
-  return read_stored_run(folder).options;
+  return read_stored_run(folder).identity.options;
+}
+
+std::optional<RunIdentity> finished_run(const fs::path& folder) {
+  if (!holds_run(folder)) return std::nullopt;
+  const StoredRun stored = read_stored_run(folder);
+  return stored.is_finished ? std::optional(stored.identity) : std::nullopt;
+}
+
+std::optional<std::int64_t> stored_batch_size(RunIdentity now) {
+  const auto pairs_a_rank = [](const Options& o) {
+    return o.per_device_train_batch_size * o.gradient_accumulation_steps;
+  };
+  const std::optional<StoredRun> stored = earlier_run(now.options);
+  if (!stored || (stored->is_finished && now.options.overwrite_output_dir)) return std::nullopt;
+  const Options& before = stored->identity.options;
+  now.options.global_batch_size = before.global_batch_size;
+  const bool is_same = pairs_a_rank(before) == pairs_a_rank(now.options) && differences(stored->identity, now).empty();
+  return is_same ? before.global_batch_size : std::nullopt;
 }
 
 void adopt_stored_date(Options& options, const std::set<std::string>& given) {
   if (given.contains("template_date")) return;
-  try {
-    const std::optional<Options> stored = options_of_run(options.output_dir);
-    if (stored && !stored->template_date.empty()) options.template_date = stored->template_date;
-  } catch (const InputError&) {
-    return;  // RunFolder decides what becomes of a damaged run
-  }
+  const std::optional<StoredRun> stored = earlier_run(options);
+  if (!stored || stored->identity.options.template_date.empty()) return;
+  options.template_date = stored->identity.options.template_date;
 }
 
 }  // namespace dpo

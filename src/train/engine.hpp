@@ -34,6 +34,8 @@ class Engine {
 
   [[nodiscard]] GradientStore& gradients() { return models_.gradients(); }
   [[nodiscard]] Optimizer& optimizer() { return models_.optimizer(); }
+  /// Pinned memory that is free once the weights are loaded.
+  [[nodiscard]] const Tensor& stage() const { return buffers_.loading_stage; }
 
  private:
   enum class Task : std::uint8_t { score_reference, evaluate, differentiate };

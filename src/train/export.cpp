@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "io/safetensors.hpp"
+#include "mpi/stop.hpp"
 
 namespace dpo {
 namespace {
@@ -23,17 +23,27 @@ std::vector<TensorHeader> headers_of(const ModelLayout& layout, DType type) {
 
 }  // namespace
 
+DType export_type(const Options& options, DType otherwise) {
+  if (options.export_dtype == "float32") return DType::float32;
+  if (options.export_dtype == "bfloat16") return DType::bfloat16;
+  return options.export_dtype == "float16" ? DType::float16 : otherwise;
+}
+
+TensorWriter weights_writer(const std::filesystem::path& folder, bool is_adapter, std::vector<TensorHeader> headers) {
+  // PEFT reads no shards.
+  return {folder, is_adapter ? "adapter_model" : "model", std::move(headers),
+          is_adapter ? std::numeric_limits<std::int64_t>::max() : kShardBytes};
+}
+
 void export_masters(const Cluster& cluster, const OptimizerBuffers& optimizer, const std::filesystem::path& folder,
                     bool is_adapter, DType type) {
   const World& world = cluster.world;
-  std::optional<TensorWriter> writer;
-  world.on_leader([&] {
-    // PEFT reads no shards.
-    writer.emplace(folder, is_adapter ? "adapter_model" : "model", headers_of(optimizer.layout, type),
-                   is_adapter ? std::numeric_limits<std::int64_t>::max() : kShardBytes);
-  });
+  std::unique_ptr<TensorWriter> writer;
+  world.on_leader(
+      [&] { writer.reset(new TensorWriter(weights_writer(folder, is_adapter, headers_of(optimizer.layout, type)))); });
   std::vector<float> exact(kBatchValues), rounded(kBatchValues);
   for (std::size_t unit = 0; unit < optimizer.shards.size(); ++unit) {
+    throw_if_stopped(world);
     const Tensor& mine = optimizer.shards[unit].masters;
     for (const StoredParameter& stored : optimizer.layout.units[unit].parameters) {
       std::int64_t at = stored.matrix_offset / size_of(DType::float32);

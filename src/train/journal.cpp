@@ -5,6 +5,8 @@
 
 #include <cmath>
 
+#include "src/run/run_files.hpp"
+
 namespace dpo {
 namespace {
 
@@ -29,8 +31,22 @@ std::string suspects(std::span<const Pair> pairs, const StepRecord& record) {
 Journal::Journal(const World& world, const Assignment& assignment, const Schedule& schedule)
     : assignment_(assignment), schedule_(schedule) {
   if (!world.leads()) return;
-  log_.emplace(std::filesystem::path(assignment.options.output_dir) / "metrics.h5");
+  log_.emplace(std::filesystem::path(assignment.options.output_dir) / kMetricsFile);
+  diagnostics_.emplace(assignment, schedule, *log_);
   progress_.emplace(schedule.total_steps());
+}
+
+void Journal::resume(const std::filesystem::path& metrics, std::int64_t skipped_in_a_row) {
+  skipped_in_a_row_ = skipped_in_a_row;
+  if (!log_) return;
+  log_->restore(metrics);
+  last_step_ = log_->last("train");
+  last_evaluation_ = log_->last("eval");
+  tokens_seen_ = value_of(last_step_, "num_tokens");
+}
+
+void Journal::flush() {
+  if (log_) log_->flush();
 }
 
 void Journal::say(std::string_view line) {
@@ -55,6 +71,7 @@ void Journal::add_step(std::int64_t step, const StepRecord& record, double secon
                                        {"skipped", record.is_skipped ? 1 : 0}});
   const double loss = value_of(last_step_, "loss");
   if (log_) {
+    last_step_ = diagnostics_->add_step(step + 1, record, std::move(last_step_));
     log_->append("train", step + 1, last_step_);
     progress_->step({step + 1, epoch, loss, value_of(last_step_, "rewards/accuracies"),
                      value_of(last_step_, "rewards/margins"), record.grad_norm, record.learning_rate, tokens / seconds},
@@ -98,9 +115,9 @@ void Journal::note_skipped(std::int64_t step, const StepRecord& record) {
   if (skipped_in_a_row_ < std::min<std::int64_t>(kMostSkipped, schedule_.total_steps())) {
     return say(fmt::format("warning: {}, and is skipped", cause));
   }
-  if (log_) log_->flush();
+  flush();
   throw std::runtime_error(
-      fmt::format("{}, and that makes {} such steps in a row. Nothing was saved. Lower learning_rate "
+      fmt::format("{}, and that makes {} such steps in a row. No result was saved. Lower learning_rate "
                   "or beta, and check the weights and those lines.",
                   cause, skipped_in_a_row_));
 }
@@ -109,13 +126,15 @@ void Journal::add_evaluation(std::int64_t steps_done, std::span<const PairResult
   last_evaluation_ = summarize(results, assignment_.options.beta);
   last_evaluation_.emplace_back("runtime", seconds);
   if (log_) log_->append("eval", steps_done, last_evaluation_);
+  if (log_) diagnostics_->add_evaluation(steps_done, last_evaluation_);
   say(fmt::format("eval after step {}: loss {:.4f}, accuracy {:.3f}, margin {:.4f} ({} pairs)", steps_done,
                   value_of(last_evaluation_, "loss"), value_of(last_evaluation_, "rewards/accuracies"),
                   value_of(last_evaluation_, "rewards/margins"), results.size()));
 }
 
 Metrics Journal::finish() {
-  if (log_) log_->flush();
+  flush();
+  if (log_) diagnostics_->write_worst_pairs();
   progress_.reset();
   Metrics all = last_step_;
   for (const auto& metric : last_evaluation_) all.emplace_back("eval_" + metric.first, metric.second);

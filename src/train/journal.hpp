@@ -4,6 +4,7 @@
 
 #include "src/run/metrics_log.hpp"
 #include "src/run/progress.hpp"
+#include "src/train/diagnostics.hpp"
 #include "src/train/trainer.hpp"
 
 namespace dpo {
@@ -14,6 +15,12 @@ class Journal {
  public:
   Journal(const World& world, const Assignment& assignment, const Schedule& schedule);
 
+  /// Goes on from the log that a checkpoint holds.
+  void resume(const std::filesystem::path& metrics, std::int64_t skipped_in_a_row);
+  /// Writes all that has been added.
+  void flush();
+  void say(std::string_view line);
+
   /// Throws if the first step contradicts the reference, or if too many steps in a row were skipped.
   void add_step(std::int64_t step, const StepRecord& record, double seconds);
   void add_evaluation(std::int64_t steps_done, std::span<const PairResult> results, double seconds);
@@ -21,17 +28,17 @@ class Journal {
   Metrics finish();
 
  private:
-  void say(std::string_view line);
   void check_first_step(const StepRecord& record, double loss);
   void note_skipped(std::int64_t step, const StepRecord& record);
 
   const Assignment& assignment_;
   const Schedule& schedule_;
   std::optional<MetricsLog> log_;
+  std::optional<Diagnostics> diagnostics_;
   std::optional<Progress> progress_;
   Metrics last_step_, last_evaluation_;
   double tokens_seen_ = 0;
-  int skipped_in_a_row_ = 0;
+  std::int64_t skipped_in_a_row_ = 0;
 };
 
 }  // namespace dpo

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "kernels/math/hash.hpp"
+#include "mpi/watchdog.hpp"
 
 namespace dpo {
 
@@ -57,6 +58,7 @@ const ReferenceScores* Trainer::known(const ReferenceScores& scores) const {
 }
 
 StepRecord Trainer::step(std::int64_t step) {
+  const Watchdog::Timed timed(/*is_step=*/true);
   StepRecord record{order_.pairs_of(step)};
   record.results = engine_->differentiate({assignment_.training, record.indices, known(training_reference_)},
                                           math::hash(options_.seed, step));
@@ -77,9 +79,11 @@ StepRecord Trainer::step(std::int64_t step) {
   return record;
 }
 
-std::vector<PairResult> Trainer::evaluate() {
+std::vector<PairResult> Trainer::evaluate(const std::function<void()>& before_batch) {
   std::vector<PairResult> all;
   for (std::int64_t step = 0; all.size() < assignment_.evaluation.size(); ++step) {
+    before_batch();
+    const Watchdog::Timed timed;
     const std::vector<std::int64_t> indices = evaluation_order_.pairs_of(step);
     const auto results = engine_->evaluate({assignment_.evaluation, indices, known(evaluation_reference_)});
     all.insert(all.end(), results.begin(), results.end());
@@ -87,7 +91,13 @@ std::vector<PairResult> Trainer::evaluate() {
   return all;
 }
 
+std::vector<PairResult> Trainer::probe() {
+  const std::vector<std::int64_t> indices = order_.pairs_of(schedule_.total_steps() - 1);
+  return engine_->evaluate({assignment_.training, indices, known(training_reference_)});
+}
+
 Optimizer& Trainer::settle() {
+  const Watchdog::Timed timed;
   engine_->optimizer().wait();
   cluster_.backend.synchronize(Stream::from_host);
   cluster_.backend.synchronize(Stream::compute);

@@ -27,10 +27,13 @@ class Trainer {
 
   /// `step` counts from 0. The update may still be running when this returns.
   StepRecord step(std::int64_t step);
-  /// Of the evaluation pairs, in their order.
-  std::vector<PairResult> evaluate();
+  /// Of the evaluation pairs, in their order. `before_batch` may throw to end it early.
+  std::vector<PairResult> evaluate(const std::function<void()>& before_batch = [] {});
+  /// Scores the pairs of the run's last step again.
+  std::vector<PairResult> probe();
   /// Waits for the last update.
   Optimizer& settle();
+  [[nodiscard]] const Tensor& stage() const { return engine_->stage(); }
 
  private:
   void score_reference(Engine& engine, const std::function<void(std::string_view)>& say);

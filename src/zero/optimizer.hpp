@@ -52,6 +52,8 @@ class Optimizer {
   [[nodiscard]] const OptimizerBuffers& buffers() const { return buffers_; }
   /// Rounds the masters and the average, once they are loaded, into the stores.
   void publish();
+  /// The updates that the moments have already had, when they come from a checkpoint.
+  void set_steps(std::int64_t steps) { steps_ = steps; }
   /// Returns at once. A store's unit is fetched only when it has been updated.
   void start(const Update& update);
   void wait();

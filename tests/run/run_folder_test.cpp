@@ -26,7 +26,7 @@ class Folder : public testing::Test {
   }
 
   void run(bool to_the_end = true) {
-    RunFolder folder(options_, 1);
+    RunFolder folder({options_, 1});
     ASSERT_FALSE(folder.finished());
     folder.begin();
     scratch_.write("out/model.safetensors", "weights");
@@ -34,7 +34,7 @@ class Folder : public testing::Test {
   }
 
   void expect_refusal(const std::string& part, std::uint64_t fingerprint = 1) {
-    const std::string message = test::refusal([&] { RunFolder(options_, fingerprint).begin(); });
+    const std::string message = test::refusal([&] { RunFolder({options_, fingerprint}).begin(); });
     EXPECT_NE(message.find(part), std::string::npos) << message;
   }
 
@@ -45,7 +45,7 @@ class Folder : public testing::Test {
 };
 
 TEST_F(Folder, AFinishedRunIsLeftAloneWhateverTheLayout) {
-  EXPECT_FALSE(RunFolder(options_, 1).finished());
+  EXPECT_FALSE(RunFolder({options_, 1}).finished());
   EXPECT_FALSE(has(""));
   run();
   EXPECT_TRUE(read_options(scratch_ / "out/run.yaml") == options_);
@@ -53,7 +53,7 @@ TEST_F(Folder, AFinishedRunIsLeftAloneWhateverTheLayout) {
   EXPECT_FALSE(options_of_run(scratch_.path()).has_value());
   options_.zero_stage = 3;
   options_.overwrite_output_dir = true;
-  EXPECT_TRUE(RunFolder(options_, 1).finished());
+  EXPECT_TRUE(RunFolder({options_, 1}).finished());
 }
 
 TEST_F(Folder, ARunThatIsUnfinishedOrLostItsWeightsStartsOver) {
@@ -61,7 +61,7 @@ TEST_F(Folder, ARunThatIsUnfinishedOrLostItsWeightsStartsOver) {
   run();
   fs::remove(scratch_ / "out/model.safetensors");
   run();
-  EXPECT_TRUE(RunFolder(options_, 1).finished());
+  EXPECT_TRUE(RunFolder({options_, 1}).finished());
 }
 
 TEST_F(Folder, AnotherRunIsRefusedWithTheDifference) {
@@ -84,7 +84,7 @@ TEST_F(Folder, OverwritingRemovesOnlyARunsFiles) {
   for (const std::string& name : theirs) scratch_.write("out/" + name, "x");
   options_.beta = 1;
   options_.overwrite_output_dir = true;
-  RunFolder(options_, 1).begin();
+  RunFolder({options_, 1}).begin();
   EXPECT_FALSE(has("model.safetensors"));
   for (const std::string& name : ours) EXPECT_FALSE(has(name)) << name;
   for (const std::string& name : theirs) EXPECT_TRUE(has(name)) << name;
@@ -92,11 +92,11 @@ TEST_F(Folder, OverwritingRemovesOnlyARunsFiles) {
 
 TEST_F(Folder, OthersFilesAreNeverReplaced) {
   scratch_.write("out/slurm-7.out", "");
-  EXPECT_FALSE(RunFolder(options_, 1).finished());
+  EXPECT_FALSE(RunFolder({options_, 1}).finished());
   scratch_.write("out/thesis.tex", "");
   expect_refusal("thesis.tex");
   options_.overwrite_output_dir = true;
-  EXPECT_FALSE(RunFolder(options_, 1).finished());
+  EXPECT_FALSE(RunFolder({options_, 1}).finished());
   scratch_.write("out/model.safetensors", "");
   expect_refusal("not written by a run");
   EXPECT_TRUE(has("model.safetensors"));
@@ -127,9 +127,9 @@ TEST_F(Folder, KeepsItsDateUnlessOneIsGiven) {
 }
 
 TEST_F(Folder, ASecondJobIsKeptOut) {
-  RunFolder late(options_, 1);
+  RunFolder late({options_, 1});
   {
-    RunFolder first(options_, 1);
+    RunFolder first({options_, 1});
     first.begin();
     expect_refusal("another job is writing");
     first.finish();

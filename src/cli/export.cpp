@@ -1,0 +1,170 @@
+#include "src/train/export.hpp"
+
+#include <fmt/core.h>
+
+#include <nlohmann/json.hpp>
+
+#include "io/files.hpp"
+#include "kernels/errors.hpp"
+#include "src/cli/commands.hpp"
+#include "src/run/companions.hpp"
+#include "src/run/run_files.hpp"
+#include "src/run/run_folder.hpp"
+#include "src/train/as_qwen2.hpp"
+#include "src/train/checkpoints.hpp"
+#include "src/train/conversion.hpp"
+#include "src/train/machine.hpp"
+#include "src/train/stacked_adapter.hpp"
+
+namespace dpo::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kAdapterConfig = "adapter_config.json";
+constexpr const char* kExportMark = ".exported";
+
+/// Trained weights, and the folder that has their settings and tokenizer.
+struct Trained {
+  fs::path folder;
+  RunIdentity identity;
+  FloatTensors weights;
+};
+
+Trained open_trained(const Call& call, const fs::path& run, Backend& host) {
+  if (const std::optional<RunIdentity> finished = finished_run(run)) {
+    const bool is_adapter = uses_lora(finished->options);
+    return {run, *finished,
+            weights_of(is_adapter ? TensorFiles::open_adapter(trained_adapter_in(run)) : TensorFiles::open_model(run),
+                       host)};
+  }
+  const auto whole = first_whole(call.world, checkpoints_at(run), false, [&](auto line) { call.say(line); });
+  if (whole) return {whole->folder, whole->identity, weights_of(*whole)};
+  throw InputError(fmt::format(
+      "{}: holds neither a finished run nor a whole checkpoint. Name a run's output_dir, or a checkpoint-N in it.",
+      run.string()));
+}
+
+void check_destination(const fs::path& to) {
+  if (fs::exists(to) && !fs::is_directory(to)) {
+    throw InputError(fmt::format("{}: is not a folder. Choose another for --to.", to.string()));
+  }
+  const std::vector<fs::path> files = run_files_in(to);
+  if (files.empty() || fs::exists(to / kExportMark)) return;
+  throw InputError(
+      fmt::format("{}: was not written by an export, which could replace it. Choose another folder for --to.",
+                  files.front().string()));
+}
+
+void clear_destination(const fs::path& to) {
+  std::error_code failure;
+  fs::create_directories(to, failure);
+  if (failure) {
+    throw InputError(fmt::format("{}: cannot be made ({}). Choose another for --to.", to.string(), failure.message()));
+  }
+  write_atomically(to / kExportMark, "");
+  for (const fs::path& file : run_files_in(to)) fs::remove(file);
+}
+
+struct Base {
+  ModelSpec model;
+  WeightSource weights;
+};
+
+/// The model that the adapter was trained on, or the one that the flags ask for in its place.
+Base open_base(const Call& call, const Trained& trained) {
+  const Options& flags = call.invocation.options;
+  const Options& run = trained.identity.options;
+  const bool is_named = !flags.model_name_or_path.empty();
+  Options options;
+  options.model_name_or_path =
+      read_json_object(trained_adapter_in(trained.folder) / kAdapterConfig).at("base_model_name_or_path");
+  if (is_named) options.model_name_or_path = flags.model_name_or_path;
+  options.model_revision = is_named ? flags.model_revision : run.model_revision;
+  options.cache_dir = flags.cache_dir.empty() ? run.cache_dir : flags.cache_dir;
+  options.random_weights = run.random_weights;
+  options.seed = run.seed;
+  options.load_in_4bit = run.load_in_4bit && !flags.original_base;
+  options.load_in_8bit = run.load_in_8bit && !flags.original_base;
+  options.bnb_4bit_quant_type = run.bnb_4bit_quant_type;
+  options.use_bnb_nested_quant = run.use_bnb_nested_quant;
+
+  Setup setup(call.world, options, true);
+  Job job = setup.job(Hardware(), false);
+  const WeightSource weights = setup.open(job).policy.base;
+  Base base{job.policy, weights};
+  if (flags.original_base && base.model.format != Format::dense) {
+    throw InputError(fmt::format("--original_base: {} is stored quantized. Name its original in --model_name_or_path.",
+                                 options.model_name_or_path));
+  }
+  const std::uint64_t trained_on = trained.identity.model;
+  if (!is_named && trained_on != 0 && fingerprint_of(base.model.folder / "config.json", weights) != trained_on) {
+    throw InputError(fmt::format(
+        "{}: has changed since the adapter was trained. Name the model to merge into in --model_name_or_path.",
+        options.model_name_or_path));
+  }
+  base.model.adapter = read_adapter(trained_adapter_in(trained.folder), base.model.architecture);
+  if (flags.merge && base.model.format != Format::dense) {
+    call.say("note: the adapter is merged into the quantized weights that it was trained on, expanded again");
+  }
+  return base;
+}
+
+/// The tokenizer and the generation settings, as training left them.
+void copy_companions(const fs::path& to, const fs::path& from, bool is_adapter) {
+  for (const fs::path& file : run_files_in(from)) {
+    const std::string name = file.filename();
+    const bool is_tokenizer = std::ranges::count(kTokenizerFiles, name) > 0 || name == "tokenizer_config.json" ||
+                              file.extension() == ".jinja";
+    if (file.parent_path().filename() == kTrainedAdapter) continue;
+    if (!is_tokenizer && name != "generation_config.json" && !(is_adapter && name == kAdapterConfig)) continue;
+    const fs::path copy = to / file.lexically_relative(from);
+    fs::create_directories(copy.parent_path());
+    write_atomically(copy, read_text(file));
+  }
+}
+
+}  // namespace
+
+void export_run(const Call& call) {
+  Options flags = call.invocation.options;
+  if (call.world.size() > 1) throw InputError("export: runs on one process. Start it without mpirun or srun.");
+  check_destination(flags.to);
+  flags.device = "cpu";
+  Machine machine(call.world, flags);
+  const Cluster cluster = machine.start();
+  Trained trained = open_trained(call, call.invocation.runs.front(), cluster.host);
+
+  const bool has_adapter = uses_lora(trained.identity.options);
+  const bool is_adapter = has_adapter && !flags.merge;
+  fs::path model_folder = trained.folder;
+  DType source_type = has_adapter ? DType::float32 : read_architecture(model_folder).stored_type;
+  if (has_adapter && flags.merge) {
+    const Base base = open_base(call, trained);
+    trained.weights = merged(cluster, base.model, base.weights, trained.weights);
+    model_folder = base.model.folder;
+    source_type = base.model.source_type;
+  } else if (trained_adapter_in(trained.folder) != trained.folder) {
+    trained.weights = stacked_weights(open_base(call, trained).model, trained.weights, cluster.host);
+  } else if (flags.merge) {
+    call.say("note: this run trained all weights, so there is no adapter to merge");
+  }
+  if (flags.as_qwen2) {
+    if (is_adapter) throw InputError("--as_qwen2: writes a whole model, and this run trained an adapter. Add --merge.");
+    trained.weights = weights_as_qwen2(read_architecture(model_folder), trained.weights);
+  }
+  if (fs::exists(flags.to) && fs::equivalent(flags.to, model_folder)) {
+    throw InputError(fmt::format("{}: is the model that is merged into. Choose another folder for --to.", flags.to));
+  }
+
+  const DType type = export_type(flags, export_type(trained.identity.options, source_type));
+  clear_destination(flags.to);
+  if (!is_adapter) write_companions(flags.to, model_folder, trained.folder, {.weights_type = type});
+  copy_companions(flags.to, trained.folder, is_adapter);
+  if (flags.as_qwen2) respell_as_qwen2(flags.to);
+  write_weights(trained.weights, cluster.host, flags.to, is_adapter, type);
+  call.say(
+      fmt::format("saved the {} of {} in {}", is_adapter ? "adapter" : "model", trained.folder.string(), flags.to));
+}
+
+}  // namespace dpo::cli

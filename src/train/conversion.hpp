@@ -1,0 +1,31 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "src/plan/job.hpp"
+#include "src/run/checkpoint.hpp"
+#include "src/zero/cluster.hpp"
+#include "src/zero/weight_source.hpp"
+
+namespace dpo {
+
+/// Tensors that one process reads as float32, a run at a time.
+struct FloatTensors {
+  std::vector<TensorHeader> headers;
+  std::function<void(const std::string& name, std::int64_t first, std::span<float> out)> read;
+};
+
+FloatTensors weights_of(const Checkpoint& checkpoint);
+FloatTensors weights_of(const TensorFiles& files, Backend& host);
+
+/// `model` in its format, expanded again, plus the adapter that it names, whose weights are `adapter`. Holds the
+/// tensor that is being read. The cluster is one rank on the CPU.
+FloatTensors merged(const Cluster& cluster, const ModelSpec& model, const WeightSource& base,
+                    const FloatTensors& adapter);
+
+/// Writes safetensors of `type` into `folder`.
+void write_weights(const FloatTensors& tensors, Backend& host, const std::filesystem::path& folder, bool is_adapter,
+                   DType type);
+
+}  // namespace dpo
