@@ -10,6 +10,7 @@
 
 #include "io/files.hpp"
 #include "io/json.hpp"
+#include "io/tokenizer/tiktoken.hpp"
 #include "io/tokenizer/tokenizer_class.hpp"
 #include "io/tokenizer/tokenizer_json.hpp"
 #include "kernels/errors.hpp"
@@ -198,11 +199,12 @@ AddedTokens add_tokens(const Json& file, const std::map<std::int64_t, AddedToken
 }  // namespace
 
 Pipeline load_pipeline(const fs::path& folder) {
-  const fs::path file_path = folder / "tokenizer.json";
+  const bool has_json = fs::exists(folder / "tokenizer.json");
+  const fs::path file_path = folder / (has_json ? "tokenizer.json" : kQwenRanks);
   if (!fs::exists(file_path)) refuse_folder(folder);
   BpeTables tables;
   Json file = blaming(file_path, [&] {
-    Json document = parse_tokenizer_json(read_text(file_path), tables);
+    Json document = parse_tokenizer_json(has_json ? read_text(file_path) : tokenizer_json_of_qwen(file_path), tables);
     require_bpe(document.at("model"));
     return document;
   });
@@ -212,7 +214,8 @@ Pipeline load_pipeline(const fs::path& folder) {
   const auto listed = listed_tokens(folder, settings, file);
   TokenizerClass chosen{};
   const SpecialTokens special = blaming(folder / "tokenizer_config.json", [&] {
-    chosen = choose_class(model_config, settings, file);
+    chosen = has_json ? choose_class(model_config, settings, file) : TokenizerClass::kAsInFile;
+    if (!has_json && settings["eos_token"].is_null()) settings["eos_token"] = "<|endoftext|>";  // Qwen-1 names none
     apply_class(chosen, settings, file);
     fix_mistral_regex(model_config, settings, tables.ids.size(), file);
     if (file["padding"].contains("pad_token")) settings.emplace("pad_token", Json(file["padding"]["pad_token"]));

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "io/tokenizer/pipeline.hpp"
+#include "io/tokenizer/tiktoken.hpp"
 #include "io/tokenizer/unicode.hpp"
 #include "kernels/errors.hpp"
 
@@ -65,6 +66,10 @@ bool Tokenizer::same_vocabulary(const Tokenizer& other) const {
          std::all_of(added.begin(), added.end(), [&](const auto& entry) {
            return other.id_of(entry.second.content).value_or(entry.first) == entry.first;
          });
+}
+
+bool has_vocabulary(const std::filesystem::path& folder) {
+  return std::filesystem::exists(folder / "tokenizer.json") || std::filesystem::exists(folder / tokenizer::kQwenRanks);
 }
 
 }  // namespace dpo

@@ -47,4 +47,7 @@ class Tokenizer {
   std::unique_ptr<const tokenizer::Pipeline> pipeline_;
 };
 
+/// Whether `folder` has a file that a Tokenizer takes its vocabulary from.
+bool has_vocabulary(const std::filesystem::path& folder);
+
 }  // namespace dpo

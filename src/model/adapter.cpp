@@ -15,6 +15,7 @@
 
 #include "io/files.hpp"
 #include "io/json.hpp"
+#include "io/weight_file.hpp"
 #include "kernels/errors.hpp"
 #include "src/model/config_file.hpp"
 
@@ -272,6 +273,28 @@ Targets match_targets(const Architecture& architecture, const Names& names, Name
     }
   }
   return targets;
+}
+
+std::optional<AdapterBase> base_of_adapter(const std::filesystem::path& folder) {
+  const auto holds = [&](std::string_view file) { return std::filesystem::exists(folder / file); };
+  if (!holds("adapter_config.json") || std::ranges::any_of(kModelWeightFiles, holds)) return std::nullopt;
+  const ConfigFile config(folder / "adapter_config.json");
+  refuse_variants(config);
+  if (!config.is_set("base_model_name_or_path")) {
+    config.refuse("base_model_name_or_path",
+                  "so the adapter's base is unknown. Name it there, or give the adapter as adapter_name_or_path and "
+                  "its base as model_name_or_path.");
+  }
+  return AdapterBase{config.text("base_model_name_or_path").value(), config.text("revision").value_or("main")};
+}
+
+Adapter stacked(const Adapter& first, const Adapter& second) {
+  const std::int64_t rank = first.rank + second.rank;
+  Adapter both{.rank = rank, .alpha = static_cast<double>(rank), .dropout = second.dropout, .targets = first.targets};
+  for (std::size_t layer = 0; layer < both.targets.size(); ++layer) {
+    for (int p = 0; p < kProjections; ++p) both.targets[layer][p] |= second.targets[layer][p];
+  }
+  return both;
 }
 
 Adapter read_adapter(const std::filesystem::path& folder, const Architecture& architecture) {

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -30,6 +31,18 @@ struct Adapter {
 std::vector<std::array<bool, kProjections>> match_targets(const Architecture& architecture,
                                                           const std::vector<std::string>& names,
                                                           std::vector<std::string>& notes);
+
+/// The model that an adapter was trained on.
+struct AdapterBase {
+  std::string name;
+  std::string revision;
+};
+
+/// Nothing unless `folder` holds an adapter and no model's weights. Throws InputError if the adapter names no base.
+std::optional<AdapterBase> base_of_adapter(const std::filesystem::path& folder);
+
+/// The settings of one adapter that holds the updates of both, side by side, with their scales moved into B.
+Adapter stacked(const Adapter& first, const Adapter& second);
 
 /// Reads `adapter_config.json` in `folder`. Throws InputError for any setting that is not honoured.
 Adapter read_adapter(const std::filesystem::path& folder, const Architecture& architecture);

@@ -194,12 +194,6 @@ void read_quantization(const ConfigFile& config, Architecture& model) {
 }  // namespace
 
 Architecture read_architecture(const std::filesystem::path& folder) {
-  if (!std::filesystem::exists(folder / "config.json") && std::filesystem::exists(folder / "adapter_config.json")) {
-    throw InputError(
-        fmt::format("{}: holds an adapter, and no config.json. Give it as adapter_name_or_path, and its "
-                    "base as model_name_or_path.",
-                    folder.string()));
-  }
   const ConfigFile config(folder / "config.json");
   const Family& family = find_family(config);
   refuse_other_computations(config, family);

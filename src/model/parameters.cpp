@@ -60,6 +60,10 @@ std::vector<std::int64_t> Parameter::shape_of(const Piece& piece) const {
   return is_vector ? std::vector{piece.rows} : std::vector{piece.rows, columns};
 }
 
+std::string factor_name(const std::string& weight_name, char factor) {
+  return fmt::format("base_model.model.{}.lora_{}.weight", weight_name.substr(0, weight_name.rfind('.')), factor);
+}
+
 std::vector<LinearPart> parts_of(const Architecture& model, Module linear) {
   const std::int64_t kv_width = model.kv_heads * model.head_width;
   switch (linear) {
@@ -100,9 +104,9 @@ ParameterList list_parameters(const Architecture& model, const Adapter& adapter)
       Parameter b{linear, &ModuleTensors::lora_b, {}, adapter.rank, false, Start::zeros};
       for (const LinearPart& part : parts_of(model, linear)) {
         if (!adapter.targets[layer][static_cast<int>(part.projection)]) continue;
-        const std::string name = "base_model.model." + module_name(model, layer, part.projection);
-        a.pieces.push_back({name + ".lora_A.weight", adapter.rank});
-        b.pieces.push_back({name + ".lora_B.weight", part.outputs});
+        const std::string name = module_name(model, layer, part.projection) + ".weight";
+        a.pieces.push_back({factor_name(name, 'A'), adapter.rank});
+        b.pieces.push_back({factor_name(name, 'B'), part.outputs});
       }
       if (!a.pieces.empty()) units[layer_unit(layer)].insert(units[layer_unit(layer)].end(), {a, b});
     }

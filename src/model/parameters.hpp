@@ -74,6 +74,9 @@ inline int head_unit(const Architecture& model) { return model.tied_head ? kEmbe
 ParameterList list_parameters(const Architecture& model);
 ParameterList list_parameters(const Architecture& model, const Adapter& adapter);
 
+/// The name in an adapter's file of the factor ('A' or 'B') that adapts a weight of the model.
+std::string factor_name(const std::string& weight_name, char factor);
+
 struct LinearPart {
   Projection projection;
   std::int64_t outputs;

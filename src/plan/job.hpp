@@ -12,6 +12,13 @@
 
 namespace dpo {
 
+/// An adapter that was given as the model. It is added into its base's weights as they load, before any quantizing.
+struct MergedAdapter {
+  std::filesystem::path folder;
+  Adapter settings;
+  AdapterBase base;
+};
+
 struct ModelSpec {
   std::filesystem::path folder;
   Architecture architecture;
@@ -19,6 +26,7 @@ struct ModelSpec {
   DType source_type = DType::float32;
   std::optional<Adapter> adapter;
   std::filesystem::path adapter_folder;  ///< empty for a new adapter
+  std::optional<MergedAdapter> merged;   ///< then `folder` is its base's
 };
 
 enum class ReferenceKind : std::uint8_t {

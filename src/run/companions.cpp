@@ -19,13 +19,28 @@ void copy_if_present(const fs::path& from, const fs::path& to) {
   if (fs::is_regular_file(from)) write_atomically(to, read_text(from));
 }
 
+void add_old_rope_keys(Json& config, Json rope) {
+  if (!rope.is_object()) return;
+  for (const char* key : {"rope_theta", "partial_rotary_factor"}) {
+    if (rope.contains(key)) config[key] = rope[key];
+    rope.erase(key);
+  }
+  const Json kind = rope.value("rope_type", rope.value("type", Json("default")));
+  if (kind == "longrope" && config.contains("original_max_position_embeddings")) {  // Phi-3 took no other keys
+    rope.erase("original_max_position_embeddings");
+    rope.erase("rope_type");
+    rope["type"] = kind;
+  }
+  if (kind != "default") config["rope_scaling"] = rope;
+}
+
 /// Transformers 4 ignores `rope_parameters`, and would rotate with its defaults without a word.
 void add_old_rope_keys(Json& config) {
-  Json rope = config.value("rope_parameters", Json());
+  const Json rope = config.value("rope_parameters", Json());
   if (!rope.is_object() || !config.value("rope_scaling", Json()).is_null()) return;
-  if (rope.contains("rope_theta")) config["rope_theta"] = rope["rope_theta"];
-  rope.erase("rope_theta");
-  if (rope.value("rope_type", rope.value("type", Json("default"))) != "default") config["rope_scaling"] = rope;
+  add_old_rope_keys(config, rope.value("full_attention", rope));
+  const Json local = rope.value("sliding_attention", Json());
+  if (local.contains("rope_theta")) config["rope_local_base_freq"] = local["rope_theta"];
 }
 
 Json model_config(Json config, DType weights_type) {
@@ -36,6 +51,13 @@ Json model_config(Json config, DType weights_type) {
   config["torch_dtype"] = type;  // the name up to Transformers 4.55
   config.erase("quantization_config");
   config.erase("_pre_quantization_dtype");
+  if (config.value("model_type", Json()) == "qwen") {  // its code reads these in place of the type
+    config["bf16"] = weights_type == DType::bfloat16;
+    config["fp16"] = weights_type == DType::float16;
+    config["fp32"] = weights_type == DType::float32;
+  } else {
+    config.erase("auto_map");  // it names Python files that are not copied, and Transformers has the family
+  }
   add_old_rope_keys(config);
   return config;
 }

@@ -9,6 +9,7 @@
 #include "io/tokenizer/tokenizer.hpp"
 #include "kernels/errors.hpp"
 #include "src/model/parameters.hpp"
+#include "src/run/run_files.hpp"
 
 namespace dpo {
 namespace {
@@ -60,9 +61,8 @@ void check_gpu_sizes(const ModelSpec& model) {
 }
 
 void check_vocabulary(const ModelSpec& policy, const ModelSpec& reference, const fs::path& tokenizer) {
-  const auto has_tokenizer = [](const fs::path& folder) { return fs::exists(folder / "tokenizer.json"); };
   bool agree = policy.architecture.vocabulary == reference.architecture.vocabulary;
-  if (has_tokenizer(tokenizer) && has_tokenizer(reference.folder)) {
+  if (has_vocabulary(tokenizer) && has_vocabulary(reference.folder)) {
     // Tables of one family are padded to different sizes.
     const Tokenizer ours(tokenizer);
     agree = ours.same_vocabulary(Tokenizer(reference.folder)) &&
@@ -78,21 +78,56 @@ void check_vocabulary(const ModelSpec& policy, const ModelSpec& reference, const
 }  // namespace
 
 fs::path Setup::folder_of(const std::string& name, bool with_weights) const {
-  const std::string revision = name == options_.model_name_or_path ? options_.model_revision : "main";
+  return folder_of(name, name == options_.model_name_or_path ? options_.model_revision : "main", with_weights);
+}
+
+fs::path Setup::folder_of(const std::string& name, const std::string& revision, bool with_weights) const {
   std::string folder;
   world_.on_leader([&] { folder = resolve_model({name, revision, options_.cache_dir, with_weights}); });
   world_.broadcast(folder);
   return folder;
 }
 
+fs::path Setup::base_folder(const fs::path& adapter, const AdapterBase& base, bool with_weights) const {
+  std::string folder;
+  world_.on_leader([&] {
+    const std::string place = (adapter / "adapter_config.json").string();
+    try {
+      folder = resolve_model({base.name, base.revision, options_.cache_dir, with_weights});
+    } catch (const InputError& error) {
+      throw InputError(
+          fmt::format("{}: the base that base_model_name_or_path names cannot be used: {}", place, error.what()));
+    }
+    if (!base_of_adapter(folder)) return;
+    throw InputError(
+        fmt::format("{}: its base, {}, is an adapter too. Merge that one into its own base, and name the result in "
+                    "base_model_name_or_path.",
+                    place, base.name));
+  });
+  world_.broadcast(folder);
+  return folder;
+}
+
 fs::path Setup::tokenizer_folder() const {
-  return folder_of(
+  fs::path folder = folder_of(
       options_.tokenizer_name_or_path.empty() ? options_.model_name_or_path : options_.tokenizer_name_or_path, false);
+  if (has_vocabulary(folder) || fs::exists(folder / "tokenizer_config.json")) return folder;
+  const std::optional<AdapterBase> base = base_of_adapter(folder);
+  return base ? base_folder(folder, *base, false) : folder;
 }
 
 ModelSpec Setup::read_model(const std::string& name) const {
-  ModelSpec model{folder_of(name, with_weights_)};
+  const fs::path given = folder_of(name, with_weights_);
+  const std::optional<AdapterBase> base = base_of_adapter(given);
+  ModelSpec model{base ? base_folder(given, *base, with_weights_) : given};
   model.architecture = read_architecture(model.folder);
+  if (base && !options_.random_weights) model.merged = {given, read_adapter(given, model.architecture), *base};
+  if (model.merged && model.architecture.stored_quantization != StoredQuantization::none) {
+    throw InputError(fmt::format(
+        "{}: its base, {}, is stored quantized, and takes no merge. Give the adapter as adapter_name_or_path and the "
+        "base as model_name_or_path, or name the original weights in base_model_name_or_path.",
+        (given / "adapter_config.json").string(), base->name));
+  }
   model.format = stored_format(model.architecture);
   model.source_type = model.architecture.stored_type;
   return model;
@@ -183,8 +218,8 @@ Job Setup::job(const Hardware& hardware, bool trains) {
 Job Setup::job_after(const fs::path& folder, const Hardware& hardware) {
   Job after = job(hardware, false);
   if (uses_lora(options_)) {
-    after.policy.adapter_folder = folder;
-    after.policy.adapter = read_adapter(folder, after.policy.architecture);
+    after.policy.adapter_folder = after.policy.merged ? folder / kTrainedAdapter : folder;
+    after.policy.adapter = read_adapter(after.policy.adapter_folder, after.policy.architecture);
   } else {
     after.policy = read_model(folder);
     if (uses_reference(options_)) after.reference_kind = ReferenceKind::own_copy;
@@ -202,6 +237,13 @@ ModelSources Setup::open(ModelSpec& model) const {
   if (!options_.random_weights || fs::exists(model.folder / "run.yaml")) {
     sources.base = WeightSource::checked(TensorFiles::open_model(model.folder), list_parameters(architecture),
                                          stored_format(architecture), model.folder);
+  }
+  if (const auto& merged = model.merged) {
+    sources.base.merged_files =
+        WeightSource::checked(TensorFiles::open_adapter(merged->folder),
+                              list_parameters(architecture, merged->settings), Format::dense, merged->folder)
+            .files;
+    sources.base.merged_scale = merged->settings.scale();
   }
   if (!model.adapter_folder.empty()) {
     sources.adapter =

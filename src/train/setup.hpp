@@ -39,6 +39,11 @@ class Setup {
 
  private:
   [[nodiscard]] std::filesystem::path folder_of(const std::string& name, bool with_weights) const;
+  [[nodiscard]] std::filesystem::path folder_of(const std::string& name, const std::string& revision,
+                                                bool with_weights) const;
+  /// Throws InputError, which names the adapter, if the base cannot be found.
+  [[nodiscard]] std::filesystem::path base_folder(const std::filesystem::path& adapter, const AdapterBase& base,
+                                                  bool with_weights) const;
   [[nodiscard]] ModelSpec read_model(const std::string& name) const;
   void add_adapter(ModelSpec& policy, bool trains);
   void add_reference(Job& job) const;

@@ -17,7 +17,8 @@ std::int64_t batch_rows(const Tensor& matrix) {
   return std::clamp<std::int64_t>(kBatchValues / matrix.stride, 1, matrix.rows);
 }
 
-DType type_of(const WeightSource& source, const Piece& piece) {
+DType type_of(const WeightSource& source, const Parameter& parameter, const Piece& piece) {
+  if (source.merges_into(parameter, piece)) return DType::float32;
   return source.files ? source.files->find(piece.name)->type : source.widest_type;
 }
 
@@ -30,6 +31,19 @@ RandomFill random_fill(const WeightSource& source, const Parameter& parameter, c
     case Start::zeros: break;
   }
   return fill;
+}
+
+/// Rows of a matrix in `files`, as float32 in `room`.
+Tensor read_rows(Backend& host, const TensorFiles& files, const std::string& name, std::int64_t first,
+                 std::int64_t rows, std::vector<float>& room) {
+  const TensorHeader& header = *files.find(name);
+  const std::int64_t columns = header.shape.back();
+  std::vector<std::byte> bytes(rows * columns * size_of(header.type));
+  files.read(name, first * columns * size_of(header.type), bytes);
+  room.resize(rows * columns);
+  const Tensor floats = Tensor::dense(room.data(), DType::float32, rows, columns);
+  host.convert(floats, Tensor::dense(bytes.data(), header.type, rows, columns));
+  return floats;
 }
 
 /// Hands out consecutive vectors of a byte buffer.
@@ -128,19 +142,42 @@ void Loader::load(const UnitLayout& unit, const WeightSource& source, Group grou
     }
   }
   if (!to_quantize.empty()) quantize(to_quantize, source);
-  cluster_.backend.synchronize(Stream::compute);
+  cluster_.world.together([&] { cluster_.backend.synchronize(Stream::compute); });  // where a stop signal is heeded
 }
 
 void Loader::fetch(const Span& span, const WeightSource& source, const Tensor& values) const {
   Backend& backend = cluster_.backend;
   if (!source.files)
     return backend.fill(values, random_fill(source, span.stored.parameter, span.piece, span.first_value()));
+  if (source.merges_into(span.stored.parameter, span.piece)) return fetch_merged(span, source, values);
   for (std::int64_t done = 0; done < values.bytes(); done += stage_.rows) {
     const Tensor part = stage_.top(std::min(stage_.rows, values.bytes() - done));
     backend.synchronize(Stream::compute);  // the stage's last content has left
     source.files->read(span.piece.name, span.first_value() * size_of(values.type) + done,
                        {part.data, static_cast<std::size_t>(part.rows)});
     backend.copy(values.as_bytes().row_range(done, part.rows), part, Stream::compute);
+  }
+}
+
+void Loader::fetch_merged(const Span& span, const WeightSource& source, const Tensor& values) const {
+  constexpr std::int64_t kRows = 128;  // the blocks are the same for any shard, and so is the product's rounding
+  if (values.rows == 0) return;
+  Backend& host = cluster_.host;
+  const std::string& name = span.piece.name;
+  const std::int64_t rank = source.merged_files->find(factor_name(name, 'A'))->shape.front();
+  std::vector<float> a_room, b_room, room;
+  const Tensor a = read_rows(host, *source.merged_files, factor_name(name, 'A'), 0, rank, a_room);
+  const std::int64_t begin = span.first_value(), end = begin + values.rows;
+  for (std::int64_t row = begin / a.columns / kRows * kRows; row * a.columns < end; row += kRows) {
+    const std::int64_t rows = std::min(kRows, span.piece.rows - row);
+    const Tensor block = read_rows(host, *source.files, name, row, rows, room);
+    const Tensor b = read_rows(host, *source.merged_files, factor_name(name, 'B'), row, rows, b_room);
+    host.multiply({block, plain(b), plain(a), source.merged_scale, block});
+    const std::int64_t from = std::max(begin, row * a.columns);
+    const std::int64_t count = std::min(end, (row + rows) * a.columns) - from;
+    cluster_.backend.copy(values.row_range(from - begin, count),
+                          Tensor::dense(&room[from - row * a.columns], DType::float32, count), Stream::compute);
+    cluster_.backend.synchronize(Stream::compute);
   }
 }
 
@@ -157,7 +194,7 @@ void Loader::load_dense(const Span& span, const WeightSource& source) const {
     const Span batch = span.part(first, batch_rows(matrix));
     const std::int64_t rows = batch.end - batch.first;
     Carver scratch(scratch_);
-    const Tensor values = scratch.next(type_of(source, span.piece), batch.values());
+    const Tensor values = scratch.next(type_of(source, span.stored.parameter, span.piece), batch.values());
     const Tensor converted{scratch.next(matrix.type, rows * matrix.stride).data, matrix.type, rows, matrix.columns,
                            matrix.stride};
     fetch(batch, source, values);
@@ -185,7 +222,7 @@ void Loader::quantize(const std::vector<Span>& spans, const WeightSource& source
   std::vector<double> totals;  // for each span, the sum of its block maxima and their count
   for (const Span& span : spans) {
     const std::int64_t block_values = record_shape(format, span.stored.matrix.columns).block_values;
-    values.push_back(scratch.next(type_of(source, span.piece), span.values()));
+    values.push_back(scratch.next(type_of(source, span.stored.parameter, span.piece), span.values()));
     maxima.push_back(scratch.next(DType::float32, ceil_div(span.values(), block_values)));
     fetch(span, source, values.back());
     backend.block_maxima(maxima.back(), values.back(), block_values);

@@ -18,6 +18,12 @@ struct WeightSource {
   DType widest_type = DType::float32;    ///< among the floating-point matrices
   std::uint64_t seed = 0;
   float normal_spread = 0;
+  std::optional<TensorFiles> merged_files;  ///< of an adapter that is added to the weights in `files`
+  float merged_scale = 0;
+
+  [[nodiscard]] bool merges_into(const Parameter& parameter, const Piece& piece) const {
+    return merged_files && parameter.is_linear_weight() && merged_files->find(factor_name(piece.name, 'A')) != nullptr;
+  }
 
   /// Throws InputError unless `files` hold the tensors of `list`, and nothing else that matters.
   static WeightSource checked(TensorFiles files, const ParameterList& list, Format stored_format,

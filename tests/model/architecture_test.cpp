@@ -38,6 +38,11 @@ TEST(Architecture, DefaultsAreThoseOfTransformers) {
   EXPECT_EQ(sizes_of(parse("qwen2", R"("hidden_size": 1024)")), (Sizes{151936, 1024, 22016, 32, 32, 32, 32}));
   EXPECT_EQ(sizes_of(parse("qwen3", R"("hidden_size": 1024)")), (Sizes{151936, 1024, 22016, 32, 32, 32, 128}));
   EXPECT_EQ(parse("qwen2", R"("num_attention_heads": 16, "num_key_value_heads": null)").kv_heads, 16);
+  EXPECT_EQ(sizes_of(parse("olmo2")), (Sizes{50304, 4096, 11008, 32, 32, 32, 128}));
+  EXPECT_EQ(sizes_of(parse("phi3")), (Sizes{32064, 3072, 8192, 32, 32, 32, 96}));
+  EXPECT_EQ(sizes_of(parse("gemma3_text")), (Sizes{262208, 2304, 9216, 26, 8, 4, 256}));
+  EXPECT_EQ(sizes_of(parse("qwen")), (Sizes{151936, 4096, 11008, 32, 32, 32, 128}));
+  EXPECT_TRUE(parse("gemma3_text").tied_head);
   EXPECT_EQ(parse("llama").norm_epsilon, 1e-6F);
   EXPECT_FALSE(parse("llama").tied_head);
 }
@@ -52,6 +57,8 @@ TEST(Architecture, EachFamilyHonoursItsOwnBiasKeys) {
   EXPECT_EQ(traits(parse("mistral", on)), (std::vector{false, false, false, false}));
   EXPECT_EQ(traits(parse("qwen2", R"("attention_bias": false)")), (std::vector{true, false, false, false}));
   EXPECT_EQ(traits(parse("qwen3", on)), (std::vector{true, true, false, true}));
+  EXPECT_EQ(traits(parse("qwen", on)), (std::vector{true, false, false, false}));
+  EXPECT_EQ(traits(parse("qwen", R"("no_bias": false)")), (std::vector{true, true, true, false}));
 }
 
 TEST(Architecture, Windows) {
@@ -65,6 +72,9 @@ TEST(Architecture, Windows) {
       {"qwen2", R"("sliding_window": 8, "max_window_layers": 1, "use_sliding_window": true)", {0, 8, 8}},
       {"qwen2", R"("sliding_window": 8, "use_sliding_window": true)", {0, 0, 0}},
       {"qwen3", R"("sliding_window": 8, "use_sliding_window": true, )" + mixed, {8, 0, 8}},
+      {"phi3", R"("use_cache": true)", {0, 0, 0}},
+      {"phi3", R"("sliding_window": 8)", {8, 8, 8}},
+      {"gemma3_text", R"("sliding_window": 8, "sliding_window_pattern": 2)", {8, 0, 8}},
   };
   for (const auto& [type, keys, windows] : cases) {
     EXPECT_EQ(parse(type, R"("num_hidden_layers": 3, )" + keys).windows, windows) << type << " " << keys;
@@ -121,6 +131,21 @@ TEST(Architecture, RopeFrequenciesAreThoseOfTransformers) {
   }
 }
 
+TEST(Architecture, ReadsTheOldSpellingsOfASecondRope) {
+  const auto ropes = [](const Architecture& m) {
+    return std::tuple(m.rope_frequencies, m.rope_amplitude, m.second_rope_frequencies, m.second_rope_amplitude);
+  };
+  EXPECT_EQ(ropes(parse("gemma3_text", R"("head_dim": 64, "query_pre_attn_scalar": 48, "rope_local_base_freq": 1e4,
+                                          "rope_theta": 1e6, "rope_scaling": {"rope_type": "linear", "factor": 8})")),
+            ropes(read_architecture(test::golden_dir() / "models/gemma3")));
+  const Architecture phi3 = parse("phi3", R"("head_dim": 4, "max_position_embeddings": 131072, "rope_scaling":
+                                             {"type": "su", "short_factor": [1, 2], "long_factor": [4, 8.0]})");
+  EXPECT_EQ(phi3.rope_frequencies, (std::vector{1.0F, 0.005F}));
+  EXPECT_EQ(phi3.second_rope_frequencies, (std::vector{0.25F, 0.00125F}));
+  EXPECT_FLOAT_EQ(phi3.rope_amplitude, 1.19023807F);
+  EXPECT_EQ(phi3.short_pair_length, 4096);
+}
+
 TEST(Architecture, StoredFormats) {
   EXPECT_EQ(parse("llama", R"("torch_dtype": "float16")").stored_type, DType::float16);
   EXPECT_EQ(parse("llama", R"("torch_dtype": "float16", "dtype": "bfloat16")").stored_type, DType::bfloat16);
@@ -144,7 +169,11 @@ TEST(Architecture, RefusesByName) {
       {R"("architectures": ["Qwen2ForSequenceClassification"])", "no language-model head"},
       {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
       {R"("rope_parameters": {"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
-      {"\"rope_scaling\": {\n\"type\": \"longrope\"}", "config.json:3: 'type' is \"longrope\""},
+      {"\"rope_scaling\": {\n\"type\": \"axial\"}", "config.json:3: 'type' is \"axial\""},
+      {R"("rope_scaling": {"type": "longrope", "short_factor": [1]})", "must list 64 numbers"},
+      {R"("final_logit_softcapping": 30)", "soft-capping"},
+      {R"("vision_config": {"patch_size": 14})", "vision tower"},
+      {R"("use_bidirectional_attention": true)", "causal"},
       {R"("rope_parameters": {"full_attention": {"rope_theta": 5}})", "differs by layer"},
       {R"("rope_scaling": {"rope_type": "llama3", "factor": 8})", "'low_freq_factor' is missing"},
       {R"("rope_scaling": "linear")", "must be an object"},
@@ -168,16 +197,16 @@ TEST(Architecture, RefusesByName) {
   for (const auto& row : cases) expect_refused([&] { parse("qwen2", row.first); }, row.second);
   expect_refused([] { parse("gpt2"); },
                  "\"gpt2\", a family that is not supported. Use a model of one of these types: llama");
-  expect_refused([] { read_architecture(test::golden_dir() / "cases/lora-qv/adapter"); }, "adapter_name_or_path");
+  expect_refused([] { parse("gemma3_text", R"("hidden_activation": "silu")"); }, "gelu_pytorch_tanh");
+  expect_refused([] { parse("phi3", R"("partial_rotary_factor": 2)"); }, "even part");
 }
 
 TEST(Architecture, ReadsOrRefusesEveryPublicConfiguration) {
   const auto folder = test::public_dir() / "model-configs";
   if (!std::filesystem::exists(folder)) GTEST_SKIP() << folder << " is absent";
-  const std::map<std::string, std::string> others{{"Gemma", "gemma"},
+  const std::map<std::string, std::string> others{{"Gemma-2", "soft-capping"},
+                                                  {"Gemma-3-4b", "vision tower"},
                                                   {"Mixtral", "mixtral"},
-                                                  {"Phi-3", "phi3"},
-                                                  {"Qwen-14B", "\"qwen\""},
                                                   {"Qwen3-30B-A3B", "qwen3_moe"}};
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
     const std::string message = test::refusal([&] { read_architecture(entry.path()); });
@@ -227,6 +256,24 @@ TEST(AdapterTargets, MatchAsInPeft) {
     EXPECT_EQ(sketch(match_targets(two_layers(), names, notes)), want);
     EXPECT_TRUE(notes.empty());
   }
+}
+
+TEST(AdapterTargets, FollowTheFamilysNames) {
+  const std::vector<std::tuple<std::string, Names, std::string>> cases{
+      {"phi3", {}, "q|"},          {"phi3", {"all-linear"}, "qogd|"},      {"phi3", {"gate_up_proj"}, "g|"},
+      {"qwen", {"c_proj"}, "od|"}, {"qwen", {"attn.c_proj", "w1"}, "ou|"},
+  };
+  for (const auto& [type, names, want] : cases) {
+    Names notes;
+    const Architecture model = parse(type, R"("num_hidden_layers": 1)");
+    const Adapter adapter{.rank = 2, .alpha = 2, .targets = match_targets(model, names, notes)};
+    EXPECT_EQ(sketch(adapter.targets), want);
+    const test::Scratch scratch;
+    write_adapter_config(scratch.path(), model, adapter, "owner/base");
+    EXPECT_EQ(sketch(read_adapter(scratch.path(), model).targets), want);
+  }
+  Names notes;
+  expect_refused([&] { match_targets(parse("phi3"), {"q_proj", "v_proj"}, notes); }, "among qkv_proj, o_proj");
 }
 
 TEST(AdapterTargets, NamesThatMatchNothingAreNotedOrRefused) {

@@ -56,7 +56,9 @@ TEST(Companions, DescribeTheSameModelInItsNewType) {
     EXPECT_EQ(written.stored_type, DType::float16) << model;
     EXPECT_EQ(written.stored_quantization, StoredQuantization::none) << model;
     EXPECT_EQ(written.rope_frequencies, read_architecture(model).rope_frequencies) << model;
-    EXPECT_TRUE(read_text(out / "tokenizer.json") == read_text(model / "tokenizer.json")) << model;
+    EXPECT_EQ(written.second_rope_frequencies, read_architecture(model).second_rope_frequencies) << model;
+    const char* vocabulary = written.model_type == "qwen" ? "qwen.tiktoken" : "tokenizer.json";
+    EXPECT_TRUE(read_text(out / vocabulary) == read_text(model / vocabulary)) << model;
     EXPECT_EQ(run_files_in(out.path()), contents_of(out.path())) << "a later run must know each file as a run's";
   }
 }

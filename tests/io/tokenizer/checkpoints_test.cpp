@@ -10,10 +10,12 @@
 #include <future>
 #include <nlohmann/json.hpp>
 
+#include "io/files.hpp"
 #include "io/json.hpp"
 #include "io/tokenizer/tokenizer.hpp"
 #include "kernels/handle.hpp"
 #include "tests/support/files.hpp"
+#include "tests/support/refusal.hpp"
 
 namespace dpo {
 namespace {
@@ -98,8 +100,30 @@ TEST_P(GoldenTokenizer, GivesTrlsIdsForPlainPairs) {
 }
 
 INSTANTIATE_TEST_SUITE_P(All, GoldenTokenizer,
-                         testing::Values("llama", "llama-bnb-nf4", "llama-ref", "llama2", "mistral", "qwen2", "qwen3"),
+                         testing::Values("llama", "llama-bnb-nf4", "llama-ref", "llama2", "mistral", "qwen1", "qwen2",
+                                         "qwen3"),
                          test_name);
+
+TEST(Tokenizer, ReadsOrRefusesQwensRanks) {
+  const std::string ranks = read_text(test::golden_dir() / "models/qwen1/qwen.tiktoken");
+  const test::Scratch folder;
+  folder.write("qwen.tiktoken", "\xEF\xBB\xBF" + ranks + "\r\nenp6 538 \r\n");
+  const Tokenizer tokenizer(folder.path());
+  EXPECT_EQ(tokenizer.encode("zzz<|im_end|><|extra_204|>", true), (Ids{538, 541, 746}));
+  EXPECT_EQ(tokenizer.special_tokens().at("eos_token"), "<|endoftext|>");
+
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {ranks + "enp6", "qwen.tiktoken:539: is not a token"},
+      {ranks + "e!p6 538", "is not a token"},
+      {ranks + "IQ== 538", "repeats a token"},
+      {ranks + "enp6 7", "each once"},
+      {ranks + std::string(800, 'e') + " 538", "over 512 bytes"},
+      {"IQ== 0", "no token for the byte 0"}};
+  for (const auto& [text, words] : cases) {
+    folder.write("qwen.tiktoken", text);
+    EXPECT_NE(test::refusal([&] { return Tokenizer(folder.path()); }).find(words), std::string::npos) << words;
+  }
+}
 
 TEST(Tokenizer, ThreadsGetTheIdsThatOneThreadGets) {
   const Tokenizer tokenizer = golden("qwen2");

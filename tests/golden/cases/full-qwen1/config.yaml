@@ -1,0 +1,19 @@
+# full fine-tuning
+model_name_or_path: models/qwen1
+dataset_name: data/chat.jsonl
+shuffle: false
+dtype: float32
+bf16: false
+gradient_checkpointing: false
+logging_steps: 1
+max_steps: 6
+per_device_train_batch_size: 4
+gradient_accumulation_steps: 2
+max_length: 256
+learning_rate: 0.0001
+lr_scheduler_type: constant
+warmup_steps: 0
+weight_decay: 0.0
+max_grad_norm: 1000.0
+beta: 0.1
+loss_type: sigmoid

@@ -1,0 +1,28 @@
+# LoRA under Qwen-1's names
+model_name_or_path: models/qwen1
+dataset_name: data/standard.jsonl
+shuffle: false
+dtype: float32
+bf16: false
+gradient_checkpointing: false
+logging_steps: 1
+max_steps: 6
+per_device_train_batch_size: 4
+gradient_accumulation_steps: 2
+max_length: 256
+learning_rate: 0.001
+lr_scheduler_type: constant
+warmup_steps: 0
+weight_decay: 0.0
+max_grad_norm: 1000.0
+beta: 0.1
+loss_type: sigmoid
+use_peft: true
+lora_r: 4
+lora_alpha: 8
+lora_dropout: 0.0
+lora_target_modules:
+- c_attn
+- w2
+- mlp.c_proj
+adapter_name_or_path: cases/lora-qwen1/adapter
