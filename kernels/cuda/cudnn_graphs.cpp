@@ -124,8 +124,8 @@ class GraphBuilder {
 };
 
 /// Points the three ids from `query` on at the parts of `qkv`, and `out_id` at `out`.
-void bind(Pointers& pointers, const AttentionShape& shape, const SequenceTable& table, Id query, const Tensor& qkv,
-          Id out_id, const Tensor& out) {
+void point_at(Pointers& pointers, const AttentionShape& shape, const SequenceTable& table, Id query, const Tensor& qkv,
+              Id out_id, const Tensor& out) {
   for (std::int64_t part = 0; part < 3; ++part) {
     const std::int64_t column = part == 0 ? 0 : shape.query_width() + (part - 1) * shape.kv_width();
     pointers[query + part] = qkv.column_range(column, 0).data;
@@ -137,7 +137,7 @@ void bind(Pointers& pointers, const AttentionShape& shape, const SequenceTable& 
 
 Pointers bind_forward(const AttentionShape& shape, const AttentionCall& call, const SequenceTable& table) {
   Pointers pointers = {{kLogSums, table.log_sums}, {kQueryLengths, table.lengths}, {kKeyLengths, table.lengths}};
-  bind(pointers, shape, table, kQ, call.qkv, kOut, call.out);
+  point_at(pointers, shape, table, kQ, call.qkv, kOut, call.out);
   return pointers;
 }
 
@@ -182,7 +182,7 @@ void CudnnGraphs::forward(const AttentionCall& call, const SequenceTable& table,
 void CudnnGraphs::backward(const AttentionCall& call, const Tensor& d_out, const Tensor& d_qkv,
                            const SequenceTable& table, void* workspace) {
   Pointers pointers = bind_forward(state_->shape, call, table);
-  bind(pointers, state_->shape, table, kDQ, d_qkv, kDOut, d_out);
+  point_at(pointers, state_->shape, table, kDQ, d_qkv, kDOut, d_out);
   check(state_->backward.at(call.window)->execute(state_->handle.get(), pointers, workspace));
 }
 
