@@ -3,6 +3,7 @@ project(dpo_hpc VERSION 0.1.0 LANGUAGES C CXX)
 
 option(DPO_HPC_TESTS "Build the tests" ON)
 option(DPO_HPC_WERROR "Treat warnings as errors" OFF)
+option(DPO_HPC_FUZZ "Build the libFuzzer program, which needs Clang" OFF)
 set(DPO_HPC_CUDA AUTO CACHE STRING "Build the GPU back end: AUTO (when nvcc is found), ON or OFF")
 set(DPO_HPC_ARROW AUTO CACHE STRING "Read Parquet and Arrow files: AUTO (when Arrow is found), ON or OFF")
 
@@ -16,6 +17,7 @@ add_subdirectory(kernels)
 add_subdirectory(mpi)
 add_subdirectory(io)
 add_subdirectory(src)
+include(cmake/Install.cmake)
 
 if(DPO_HPC_TESTS)
   enable_testing()

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what is missing, and says so: setup.sh [build] [arrow] [cuda] [lint]
+# Installs what is missing, and says so: setup.sh [build] [arrow] [cuda] [lint] [cluster]
 # System packages come from apt; Apache's and NVIDIA's wheels and the Python linters go to .deps/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -10,9 +10,11 @@ build_packages=(
   libopenmpi-dev openmpi-bin libtrilinos-kokkos-dev libopenblas-dev libhdf5-dev
   libboost-program-options-dev libyaml-cpp-dev nlohmann-json3-dev libonig-dev libutf8proc-dev
   zlib1g-dev libcsv-dev
+  libjs-chart.js libprotozero-dev
   libfmt-dev libxxhash-dev libssl-dev 'libcurl4-openssl-dev|libcurl4-gnutls-dev' libgtest-dev libgmock-dev
 )
 lint_packages=(clang-format clang-tidy shellcheck)
+cluster_packages=(slurm-wlm munge iproute2 procps dpkg-dev file) # for the tests of schedulers and of the .deb
 python_linters=(ruff==0.14.0 mypy==1.18.2)
 cudnn_frontend=1.23.0
 pyarrow=27.0.0
@@ -124,8 +126,9 @@ for group in "$@"; do
     arrow) set_up_arrow ;;
     cuda) set_up_cuda ;;
     lint) set_up_lint ;;
+    cluster) install_packages "${cluster_packages[@]}" ;;
     *)
-      say "unknown group '$group'. Choose among build, arrow, cuda and lint."
+      say "unknown group '$group'. Choose among build, arrow, cuda, lint and cluster."
       exit 2
       ;;
   esac

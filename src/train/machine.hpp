@@ -21,6 +21,8 @@ class Machine {
   Machine(const World& world, const Options& options);
 
   [[nodiscard]] const Hardware& hardware() const { return hardware_; }
+  /// Of this rank's GPU, among those that it sees.
+  [[nodiscard]] int gpu_index() const { return gpu_index_; }
   /// Collective; call it once.
   Cluster start();
 

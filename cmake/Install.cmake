@@ -1,0 +1,50 @@
+# `cmake --install` and `cpack`. What is installed needs nothing in the source tree, and can be moved as a whole.
+include(GNUInstallDirs)
+
+add_executable(dpo_manual src/manual/main.cpp)
+target_link_libraries(dpo_manual PRIVATE dpo_config)
+target_compile_definitions(dpo_manual PRIVATE DPO_HPC_VERSION="${PROJECT_VERSION}")
+add_custom_command(TARGET dpo_manual POST_BUILD COMMAND dpo_manual ${PROJECT_BINARY_DIR}
+  BYPRODUCTS dpo_hpc.1 dpo_hpc.bash VERBATIM)
+add_dependencies(dpo_hpc dpo_manual) # so that building the program is enough to install
+
+# Libraries from modules or conda are found where they were linked. Those that cmake/setup.sh put in .deps/ come along.
+set(private_libraries lib/dpo_hpc)
+file(RELATIVE_PATH from_program /prefix/${CMAKE_INSTALL_BINDIR} /prefix/${private_libraries})
+set_target_properties(dpo_hpc PROPERTIES INSTALL_RPATH "$ORIGIN/${from_program}" INSTALL_RPATH_USE_LINK_PATH ON)
+set(linked "")
+if(TARGET dpo_arrow)
+  get_target_property(linked dpo_arrow INTERFACE_LINK_LIBRARIES)
+endif()
+if(DPO_HPC_HAS_CUDA)
+  cmake_path(GET CUDNN_LIBRARY PARENT_PATH cudnn_folder)
+  file(GLOB cudnn_parts ${cudnn_folder}/libcudnn*.so.*) # it loads its other parts by name
+  list(APPEND linked ${cudnn_parts} ${NCCL_LIBRARY})
+endif()
+set(own_folder ${PROJECT_SOURCE_DIR}/.deps)
+foreach(library IN LISTS linked)
+  cmake_path(IS_PREFIX own_folder ${library} NORMALIZE is_own)
+  if(is_own)
+    install(FILES ${library} DESTINATION ${private_libraries})
+  endif()
+endforeach()
+
+install(TARGETS dpo_hpc)
+install(DIRECTORY configs jobs DESTINATION ${CMAKE_INSTALL_DATADIR}/dpo_hpc)
+install(DIRECTORY docs/ TYPE DOC)
+install(FILES LICENSE TYPE DOC)
+install(FILES ${PROJECT_BINARY_DIR}/dpo_hpc.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
+install(FILES ${PROJECT_BINARY_DIR}/dpo_hpc.bash RENAME dpo_hpc
+  DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
+
+set(CPACK_GENERATOR DEB)
+set(CPACK_PACKAGE_NAME dpo-hpc)
+set(CPACK_PACKAGE_CONTACT "The dpo_hpc project" CACHE STRING "The maintainer that the package names")
+set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "Direct Preference Optimization, from one CPU to a GPU cluster")
+set(CPACK_PACKAGE_DESCRIPTION "Trains language models on preference pairs, under MPI, SLURM or PBS.")
+set(CPACK_STRIP_FILES ON)
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION science)
+set(CPACK_DEBIAN_PACKAGE_DEPENDS "openmpi-bin, ca-certificates")
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+include(CPack)
