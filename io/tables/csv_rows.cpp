@@ -16,6 +16,7 @@ using Cells = std::vector<std::string>;
 
 constexpr std::array kDelimiters{',', '\t', ';', '|'};
 constexpr std::int64_t kLastHeaderLine = 50;
+constexpr std::size_t kSample = std::size_t{1} << 16;
 constexpr std::size_t kMostColumns = 1024;
 
 bool is_blank(std::string_view cell) { return cell.find_first_not_of(" \t\r\n\x1A") == std::string_view::npos; }
@@ -79,11 +80,27 @@ struct Header {
 Header split_header(std::string_view line, char delimiter) {
   CellParser parser(delimiter, true);
   if (!parser.feed(line)) return {};
-  Header header{parser.end_line("\n").value_or(Cells()), delimiter, true};
-  for (std::size_t at = line.find(delimiter); at < line.size() - 1; at = line.find(delimiter, at + 1)) {
-    header.padded = header.padded && line[at + 1] == ' ';
+  return {parser.end_line("\n").value_or(Cells()), delimiter};
+}
+
+/// Whether a space follows, and whether one precedes, every delimiter outside quotes.
+std::pair<bool, bool> spacing(std::string_view text, char delimiter) {
+  bool after = true;
+  bool before = true;
+  bool quoted = false;
+  for (std::size_t at = 0; at + 1 < text.size(); ++at) {
+    quoted = quoted != (text[at] == '"');
+    if (quoted || text[at] != delimiter) continue;
+    after = after && text[at + 1] == ' ';
+    before = before && at > 0 && text[at - 1] == ' ';
   }
-  return header;
+  return {after, before};
+}
+
+/// Stray spaces in the header alone say nothing of the rows, whose answers may well start with one.
+bool is_padded(std::string_view header, std::string_view rows, char delimiter) {
+  const auto style = spacing(header, delimiter);
+  return style.first && !header.starts_with(' ') && spacing(rows, delimiter) == style;
 }
 
 /// How a list or one message starts, once spaces are gone and either quote is written as '.
@@ -134,6 +151,12 @@ class CsvRows final : public DataTable {
     };
     note(titles_, "above the header");
     note(repeated_headers_, "with the header again");
+    if (header_.padded) {
+      notes.push_back(
+          fmt::format("{}: every separator has a space after it, so spaces around cells are removed. Put a cell in "
+                      "quotes to keep them.",
+                      input_.path().string()));
+    }
     return notes;
   }
 
@@ -145,7 +168,10 @@ class CsvRows final : public DataTable {
       if (line.find_first_not_of(" \t,;|") == std::string::npos) continue;
       for (const char delimiter : kDelimiters) {
         Header header = split_header(line, delimiter);
-        if (is_header(header.names)) return header;
+        if (is_header(header.names)) {
+          header.padded = is_padded(line, input_.peek(kSample).substr(0, kSample), delimiter);
+          return header;
+        }
         const bool is_names = std::ranges::all_of(header.names, [](const auto& name) { return name.size() <= 40; });
         if (!is_names || filled(widest.names) > 1 || filled(header.names) <= filled(widest.names)) continue;
         widest = std::move(header);
@@ -185,13 +211,14 @@ class CsvRows final : public DataTable {
     const Cells& names = header_.names;
     const auto last_name = std::find_if_not(names.rbegin(), names.rend(), is_blank).base();
     const std::ptrdiff_t width = last_name - names.begin();
+    if (cells.front().starts_with("```") && cells.size() == 1) refuse(line, "the line is a Markdown fence. Remove it.");
+    if (filled(cells) == 1) refuse(line, "only one cell of the row has text. Complete the row, or remove it.");
     if (std::ssize(cells) < width || !std::all_of(cells.begin() + width, cells.end(), is_blank)) {
       refuse(line,
              fmt::format("the row has {} cells and the header {}. Put quotes around a cell that holds the separator "
                          "or a line break, and remove lines that are no pair.",
                          cells.size(), width));
     }
-    if (filled(cells) == 1) refuse(line, "only one cell of the row has text. Complete the row, or remove it.");
     std::string text;
     for (std::ptrdiff_t index = 0; index < width; ++index) {
       if (is_blank(names[index])) continue;

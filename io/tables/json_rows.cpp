@@ -147,6 +147,12 @@ std::string explain(const Json::parse_error& error, std::string_view text) {
   if (cause.find("surrogate") != std::string_view::npos) {
     return fmt::format("the row holds half of a \\u surrogate pair (near byte {}). Remove or complete it.", error.byte);
   }
+  if (text.starts_with("```")) return "the line is a Markdown fence, not JSON. Remove it, and the one that closes it.";
+  if (text.starts_with('#') || text.starts_with("//"))
+    return "the line is a comment, which JSON does not have. Remove it.";
+  if (cause.starts_with("unexpected '}'; expected string") || cause.starts_with("unexpected ']'; expected '['")) {
+    return fmt::format("the row has a comma before a closing bracket (byte {}). Remove the comma.", error.byte);
+  }
   if (error.byte > text.size()) {
     return "the line ends before its JSON does. Keep each row whole on one line, with \\n for a line break in a text.";
   }

@@ -94,8 +94,9 @@ std::string describe(const std::filesystem::path& file, RowPlace place) {
 }
 
 void tables::refuse_large_row(const std::filesystem::path& file, RowPlace place) {
-  throw InputError(fmt::format("{}: the row is longer than {} MiB. Shorten or remove it.", describe(file, place),
-                               kLargestRow >> 20));
+  throw InputError(fmt::format(
+      "{}: the row is longer than {} MiB. Shorten or remove it{}.", describe(file, place), kLargestRow >> 20,
+      place.number == 1 ? "; if this one object holds all pairs, write an object for each" : ""));
 }
 
 std::unique_ptr<DataTable> open_table(const std::filesystem::path& file, const HeaderTest& is_header) {

@@ -40,7 +40,7 @@ class DataTable {
   virtual std::optional<Record> next() = 0;
   /// Passes over that row, and says whether there was one.
   virtual bool skip() { return next().has_value(); }
-  /// A message for each kind of line so far that had text and was no row.
+  /// What the user should hear of the reading so far, such as lines that had text and were no rows.
   [[nodiscard]] virtual std::vector<std::string> notes() const { return {}; }
 };
 

@@ -132,6 +132,13 @@ class RowReader {
   }
 
   void read_text() {
+    const Json& chosen = *columns_.chosen;
+    if (chosen.contains("0") || (chosen.is_array() && !chosen.empty() && chosen.front().is_string())) {
+      throw InputError(
+          fmt::format("`{}` holds several texts, as if the file were written column by column. Write an object for "
+                      "each pair, as pandas does with orient=\"records\".",
+                      printable(columns_.chosen.name, 40)));
+    }
     check_text_or_messages(columns_.chosen);
     check_text_or_messages(columns_.rejected);
     if (columns_.chosen->is_string() != columns_.rejected->is_string()) {

@@ -62,7 +62,10 @@ Json from_sharegpt(const Json& turn, const RowSchema& schema) {
     return folded(tag(schema, candidate.tag, candidate.name)) == folded(text_of(speaker));
   });
   const std::string content_key = tag(schema, "content_tag", "value");
-  if (!turn.contains(content_key) && !turn.contains("content") && !turn.contains("tool_calls")) return turn;
+  if (field(turn, content_key).is_null() && field(turn, "content").is_null() && !turn.contains("tool_calls")) {
+    throw InputError(
+        fmt::format("a turn of '{}' has no `{}`. Give it its text.", printable(text_of(speaker), 40), content_key));
+  }
   Json message{{"role", known != kSpeakers.end() ? known->role : text_of(speaker)},
                {"content", field(turn, turn.contains(content_key) ? content_key : "content")}};
   if (turn.contains("tool_calls")) message["tool_calls"] = turn["tool_calls"];

@@ -214,6 +214,12 @@ std::vector<DatasetEntry> entries_of(const Options& options, Purpose purpose) {
     entry = {.path = options.eval_dataset_name, .split = split};
     if (split == "test" && lacks_test_split(entry)) entry.split = "train";
   }
+  if (!trains && options.eval_dataset_name.empty() && fs::is_regular_file(entry.path) && !split.starts_with("train[")) {
+    throw InputError(
+        fmt::format("{}: is one file, with no split {} to evaluate on. Set eval_dataset_name or test_split_size, or "
+                    "eval_strategy: no.",
+                    entry.path, in_quotes(split)));
+  }
   if (entry.path.empty() && entry.data_files.empty()) {
     throw InputError("dataset_name is not set. Give it a file, a folder or a name on the Hub.");
   }
