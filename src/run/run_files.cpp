@@ -65,7 +65,7 @@ std::vector<fs::path> run_files_in(const fs::path& folder) {
     return !matches(final_name(file), kOutputs) && !matches(final_name(file), kTokenizerFiles);
   });
   if (!fs::is_symlink(folder / kTrainedAdapter)) {
-    for (const fs::path& file : entries(folder / kTrainedAdapter)) {
+    for (const fs::path& file : entries_of(folder / kTrainedAdapter)) {
       if (matches(final_name(file), kOutputs)) files.push_back(file);
     }
   }
