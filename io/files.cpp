@@ -39,4 +39,13 @@ void write_atomically(const std::filesystem::path& path, std::string_view bytes)
   std::filesystem::rename(draft, path);
 }
 
+std::optional<std::filesystem::path> cache_root(const std::string& cache_dir) {
+  if (!cache_dir.empty()) return cache_dir;
+  for (const auto& [variable, below] : {std::pair("XDG_CACHE_HOME", "dpo_hpc"), std::pair("HOME", ".cache/dpo_hpc")}) {
+    const char* folder = std::getenv(variable);
+    if (folder != nullptr && *folder != '\0') return std::filesystem::path(folder) / below;
+  }
+  return std::nullopt;
+}
+
 }  // namespace dpo

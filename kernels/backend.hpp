@@ -35,7 +35,7 @@ struct Product {
 /// RMS normalization of each run of weight.rows columns.
 struct Norm {
   Tensor input;        ///< [rows, runs x width]
-  Tensor weight;       ///< [width]
+  Tensor weight;       ///< float32 [width]
   Tensor inverse_rms;  ///< float32 [rows, runs]; written going forward
   float epsilon = 0;
   float weight_offset = 0;  ///< added to each weight
@@ -123,6 +123,9 @@ class Backend : public Device {
 
   /// out[i] = the sum of input[j] for each j >= 0 in row i of the int32 `sources`.
   virtual void gather_rows(const Tensor& out, const Tensor& input, const Tensor& sources) = 0;
+  /// out[i] = table[ids[i]], from float32. It rounds up or down by a hash of id, position and column, without bias, so
+  /// updates far below the spacing of bf16 still reach the model. A value that fits is kept as it is.
+  virtual void look_up(const Tensor& out, const Tensor& table, const Tensor& ids, const Tensor& positions) = 0;
   /// table[ids[i]] += input[i], in float32 and in a fixed order. `order` lists the rows, sorted by id.
   /// Row `skipped_id` of the table (-1 is none) gets nothing.
   virtual void scatter_add_rows(const Tensor& table, const Tensor& input, const Tensor& ids, const Tensor& order,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 
@@ -25,6 +26,11 @@ constexpr int kStreams = 6;
 struct Event {
   int index = -1;
 };
+
+/// Why the compute stream is not running the model.
+enum class Delay : std::uint8_t { collectives, copies, optimizer, data };
+constexpr int kDelays = 4;
+using Delays = std::array<double, kDelays>;  ///< seconds
 
 /// Memory and order. On the CPU every call has finished when it returns.
 class Device {
@@ -57,6 +63,22 @@ class Device {
   /// Names the work that follows, for a profiler. Ranges nest.
   virtual void push_range(const char* name) = 0;
   virtual void pop_range() = 0;
+  /// The time that the compute stream takes from one call to the other counts as `delay`. They do not nest.
+  virtual void begin_delay(Delay delay) = 0;
+  virtual void end_delay() = 0;
+  /// What has been counted since the last call. Waits for the compute stream to get there.
+  virtual Delays take_delays() = 0;
+};
+
+class Delayed {
+ public:
+  Delayed(Device& device, Delay delay) : device_(device) { device_.begin_delay(delay); }
+  Delayed(const Delayed&) = delete;
+  Delayed& operator=(const Delayed&) = delete;
+  ~Delayed() { device_.end_delay(); }
+
+ private:
+  Device& device_;
 };
 
 class ProfilerRange {

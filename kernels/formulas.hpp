@@ -22,6 +22,9 @@ class Formulas : public Backend {
   void gather_rows(const Tensor& out, const Tensor& input, const Tensor& sources) override {
     over_runs<math::GatherRows>("gather_rows", out, out, input, sources);
   }
+  void look_up(const Tensor& out, const Tensor& table, const Tensor& ids, const Tensor& positions) override {
+    over_runs<math::LookUp>("look_up", out, out, table, ids, positions);
+  }
   void scatter_add_rows(const Tensor& table, const Tensor& input, const Tensor& ids, const Tensor& order,
                         std::int64_t skipped_id) override {
     over_runs<math::ScatterAddRows>("scatter_add_rows", input, table, input, ids, order, skipped_id);

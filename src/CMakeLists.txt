@@ -4,7 +4,7 @@ target_sources(dpo_config PRIVATE ${recipe_readers})
 dpo_room(dpo_model model PUBLIC dpo_io PRIVATE PkgConfig::Oniguruma)
 dpo_room(dpo_data data PUBLIC dpo_config dpo_model dpo_mpi dpo_tokenizer dpo_chat dpo_tables
   PRIVATE dpo_hub Boost::headers Threads::Threads PkgConfig::XxHash)
-dpo_room(dpo_zero zero PUBLIC dpo_model dpo_mpi PRIVATE Threads::Threads)
+dpo_room(dpo_zero zero PUBLIC dpo_model dpo_mpi PRIVATE Threads::Threads PkgConfig::XxHash)
 dpo_room(dpo_plan plan PUBLIC dpo_data dpo_zero)
 dpo_room(dpo_run run PUBLIC dpo_config dpo_model dpo_hdf5 dpo_hub
   PRIVATE Boost::headers Threads::Threads PkgConfig::XxHash)

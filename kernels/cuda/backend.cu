@@ -4,6 +4,7 @@
 
 #include "kernels/backend.hpp"
 #include "kernels/cuda/attention.hpp"
+#include "kernels/cuda/delay_clock.hpp"
 #include "kernels/cuda/launcher.cuh"
 #include "kernels/cuda/products.hpp"
 #include "kernels/cuda/reductions.hpp"
@@ -91,6 +92,9 @@ class CudaBackend final : private Streams, public Formulas<Launcher> {
   }
   void push_range(const char* name) override { nvtxRangePushA(name); }
   void pop_range() override { nvtxRangePop(); }
+  void begin_delay(Delay delay) override { delay_clock_.begin(delay); }
+  void end_delay() override { delay_clock_.end(); }
+  Delays take_delays() override { return delay_clock_.take(); }
 
   void multiply(const Product& product) override { products_.multiply(product); }
   std::unique_ptr<Attention> make_attention(const AttentionShape& shape, const std::vector<std::int64_t>& windows,
@@ -120,6 +124,7 @@ class CudaBackend final : private Streams, public Formulas<Launcher> {
   std::shared_ptr<std::byte> workspace_;
   Reductions reductions_;
   Products products_;
+  DelayClock delay_clock_{of(Stream::compute)};
   std::deque<Handle<cudaEvent_t, cudaEventDestroy>> events_;
 };
 

@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kThreads) normalize_kernel(Norm norm, Tensor o
   if (run.lane == 0) norm.inverse_rms.row<float>(run.row)[run.index] = inverse;
   for (int at = run.lane * kWidth; at < run.width; at += Team * kWidth) {
     auto values = load<kWidth>(input + at);
-    const auto weight = load<kWidth>(norm.weight.row<T>() + at);
+    const auto weight = load<kWidth>(norm.weight.row<float>() + at);
     for (int i = 0; i < kWidth; ++i) values.at[i] *= inverse * (weight.at[i] + norm.weight_offset);
     store(out.row<T>(run.row) + run.first + at, values);
   }
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int at = run.lane * kWidth; at < run.width; at += Team * kWidth) {
     const auto values = load<kWidth>(input + at);
     const auto slope = load<kWidth>(slopes + at);
-    const auto weight = load<kWidth>(norm.weight.row<T>() + at);
+    const auto weight = load<kWidth>(norm.weight.row<float>() + at);
     for (int i = 0; i < kWidth; ++i) along += slope.at[i] * (weight.at[i] + norm.weight_offset) * values.at[i];
   }
   const float inverse = norm.inverse_rms.row<float>(run.row)[run.index];
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kThreads)
     auto sum = addend.data ? load<kWidth>(addend.row<T>(run.row) + run.first + at) : Floats<kWidth>{};
     const auto values = load<kWidth>(input + at);
     const auto slope = load<kWidth>(slopes + at);
-    const auto weight = load<kWidth>(norm.weight.row<T>() + at);
+    const auto weight = load<kWidth>(norm.weight.row<float>() + at);
     for (int i = 0; i < kWidth; ++i)
       sum.at[i] += inverse * (slope.at[i] * (weight.at[i] + norm.weight_offset) - along * values.at[i]);
     store(d_input.row<T>(run.row) + run.first + at, sum);

@@ -24,6 +24,24 @@ struct GatherRows {
   }
 };
 
+template <typename T, int Width>
+struct LookUp {
+  Tensor out, table, ids, positions;
+
+  DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t run) const {
+    const std::int32_t id = *ids.row<std::int32_t>(row);
+    auto values = load<Width>(table.row<float>(id) + run * Width);
+    if constexpr (sizeof(T) < sizeof(float)) {
+      const std::uint64_t stream = hash(hash(0, id), *positions.row<std::int32_t>(row));
+      for (int i = 0; i < Width; ++i) {
+        const auto dither = static_cast<std::uint32_t>(hash(stream, run * Width + i) & 0xFFFFU);
+        values.at[i] = same_bits<float>((same_bits<std::uint32_t>(values.at[i]) + dither) & 0xFFFF0000U);
+      }
+    }
+    store(out.row<T>(row) + run * Width, values);
+  }
+};
+
 /// The first row with each id adds up all of them, so no two threads write one row and the order is fixed.
 template <typename T, int Width>
 struct ScatterAddRows {

@@ -1,6 +1,8 @@
 #include "kernels/backend.hpp"
 
+#include <chrono>
 #include <cstring>
+#include <utility>
 
 #include "kernels/formulas.hpp"
 #include "kernels/host_memory.hpp"
@@ -38,6 +40,14 @@ class PortableBackend final : public Formulas<Launcher> {
   std::int64_t bytes_in_use() override { return 0; }
   void push_range(const char* name) override { Kokkos::Profiling::pushRegion(name); }
   void pop_range() override { Kokkos::Profiling::popRegion(); }
+  void begin_delay(Delay delay) override {
+    delay_ = delay;
+    delay_start_ = Clock::now();
+  }
+  void end_delay() override {
+    delays_[static_cast<int>(delay_)] += std::chrono::duration<double>(Clock::now() - delay_start_).count();
+  }
+  Delays take_delays() override { return std::exchange(delays_, {}); }
 
   void multiply(const Product& product) override { portable::multiply(product, launcher().threads); }
   std::unique_ptr<Attention> make_attention(const AttentionShape& shape, const std::vector<std::int64_t>& /*windows*/,
@@ -58,6 +68,12 @@ class PortableBackend final : public Formulas<Launcher> {
                     const Tensor& d_logits) override {
     portable::score_tokens(launcher(), scores, logits, targets, d_logits);
   }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  Delays delays_{};
+  Delay delay_{};
+  Clock::time_point delay_start_;
 };
 
 }  // namespace

@@ -1,5 +1,4 @@
 #include <fmt/core.h>
-#include <sys/resource.h>
 
 #include <nlohmann/json.hpp>
 
@@ -11,16 +10,6 @@
 #include "src/train/trainer.hpp"
 
 namespace dpo::cli {
-namespace {
-
-std::int64_t peak_host_bytes() {
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  return std::int64_t{usage.ru_maxrss} << 10;
-}
-
-}  // namespace
-
 void bench(const Call& call) {
   const World& world = call.world;
   const Options& options = call.invocation.options;
@@ -49,14 +38,16 @@ void bench(const Call& call) {
 
   std::int64_t tokens = 0;
   for (const Pair& pair : pairs) tokens += pair.tokens();
-  const nlohmann::ordered_json result = {{"tokens", tokens},
-                                         {"tokens_per_s", static_cast<double>(tokens) / seconds},
-                                         {"pairs_per_s", static_cast<double>(pairs.size()) / seconds},
-                                         {"tflops", needed_operations(job, assignment.workload.work) / seconds / 1e12},
-                                         {"peak_gpu_bytes", gpu_bytes},
-                                         {"peak_host_bytes", world.max(peak_host_bytes())},
-                                         {"first_loss", first_loss},
-                                         {"card", assignment.hardware.name}};
+  const nlohmann::ordered_json result = {
+      {"tokens", tokens},
+      {"tokens_per_s", static_cast<double>(tokens) / seconds},
+      {"pairs_per_s", static_cast<double>(pairs.size()) / seconds},
+      {"tflops", needed_operations(job, assignment.workload.work, !assignment.plan.main.layout.precomputes_reference) /
+                     seconds / 1e12},
+      {"peak_gpu_bytes", gpu_bytes},
+      {"peak_host_bytes", world.max(peak_host_bytes())},
+      {"first_loss", first_loss},
+      {"card", assignment.hardware.name}};
   if (options.json) return call.print(result.dump());
   for (const auto& field : result.items()) {
     const auto& value = field.value();

@@ -36,6 +36,7 @@ void train(const Call& call);
 void plan(const Call& call);
 void inspect(const Call& call);
 void download(const Call& call);
+void reference(const Call& call);
 void eval(const Call& call);
 void export_run(const Call& call);
 void bench(const Call& call);

@@ -40,7 +40,7 @@ void run(const World& world, Watchdog& watchdog, std::span<const char* const> ar
     case Command::plan: return plan(call);
     case Command::inspect: return inspect(call);
     case Command::download: return download(call);
-    case Command::reference:
+    case Command::reference: return reference(call);
     case Command::eval: return eval(call);
     case Command::export_run: return export_run(call);
     case Command::bench: return bench(call);

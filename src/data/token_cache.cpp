@@ -41,15 +41,6 @@ std::string stamp_of(const struct stat& status) {
                      status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
 }
 
-std::optional<fs::path> cache_folder(const Options& options) {
-  if (!options.cache_dir.empty()) return fs::path(options.cache_dir) / "tokens";
-  if (const char* root = std::getenv("XDG_CACHE_HOME"); root != nullptr && *root != '\0')
-    return fs::path(root) / "dpo_hpc/tokens";
-  if (const char* home = std::getenv("HOME"); home != nullptr && *home != '\0')
-    return fs::path(home) / ".cache/dpo_hpc/tokens";
-  return std::nullopt;
-}
-
 void put_reading(std::string& key, const DataSource& source) {
   const RowSchema& schema = source.schema;
   wire::put(key, mixture_text({source.entry}));
@@ -65,8 +56,8 @@ void put_reading(std::string& key, const DataSource& source) {
 std::optional<fs::path> token_cache_file(const std::vector<DataSource>& sources, const Options& options,
                                          Purpose purpose, std::string_view encoding) {
   struct stat status {};
-  const std::optional<fs::path> folder = cache_folder(options);
-  if (!folder || stat("/proc/self/exe", &status) != 0) return std::nullopt;
+  const std::optional<fs::path> root = cache_root(options.cache_dir);
+  if (!root || stat("/proc/self/exe", &status) != 0) return std::nullopt;
   std::string key = stamp_of(status);  // another build may tokenize, or pack rows, in another way
   wire::put(key, encoding.size());
   key += encoding;
@@ -92,7 +83,7 @@ std::optional<fs::path> token_cache_file(const std::vector<DataSource>& sources,
   }
   if (is_seeded) wire::put(key, options.dataset_seed.value_or(options.seed));
   if (size < kWorthCaching && options.cache_dir.empty()) return std::nullopt;
-  return *folder / (hash_of(key) + ".tokens");
+  return *root / "tokens" / (hash_of(key) + ".tokens");
 }
 
 std::string tokenizer_identity(const fs::path& folder) {

@@ -46,8 +46,12 @@ Tensor Decoder::run(const Wave& wave, const ModelWeights& weights, const Dropout
   const auto input_of = [&](std::int64_t layer) { return inputs_.of(for_backward ? layer : 0, wave.size.tokens); };
   const int head = head_unit(model_);
 
-  backend_.gather_rows(input_of(0), weights.acquire(kEmbeddingUnit, layer_unit(0))[Module::table].weight,
-                       wave.tables.ids);
+  const ModuleTensors embedding = weights.acquire(kEmbeddingUnit, layer_unit(0))[Module::table];
+  if (embedding.exact) {
+    backend_.look_up(input_of(0), embedding.exact, wave.tables.ids, wave.tables.positions);
+  } else {
+    backend_.gather_rows(input_of(0), embedding.weight, wave.tables.ids);
+  }
   weights.release(kEmbeddingUnit);
   if (model_.embedding_scale != 1) backend_.scale_add(input_of(0), model_.embedding_scale, input_of(0), {});
 

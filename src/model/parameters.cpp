@@ -96,6 +96,14 @@ ParameterList list_parameters(const Architecture& model) {
   return units;
 }
 
+ParameterList list_with_exact_embedding(const Architecture& model) {
+  ParameterList units = list_parameters(model);
+  std::vector<Parameter>& unit = units[kEmbeddingUnit];
+  if (model.tied_head) unit.insert(unit.begin(), Parameter(unit.front()));
+  unit.front().member = &ModuleTensors::exact;
+  return units;
+}
+
 ParameterList list_parameters(const Architecture& model, const Adapter& adapter) {
   ParameterList units(layer_unit(model.layers) + (model.tied_head ? 0 : 1));
   for (std::int64_t layer = 0; layer < model.layers; ++layer) {

@@ -31,6 +31,7 @@ inline constexpr std::array kLinearModules = {Module::qkv, Module::output, Modul
 
 struct ModuleTensors {
   Tensor weight, bias, lora_a, lora_b;
+  Tensor exact;  ///< the embedding in float32, where rounding the table would lose something
 };
 
 /// The weights of a unit, or their gradients. What a unit lacks is no tensor.
@@ -59,6 +60,7 @@ struct Parameter {
   Start start = Start::normal;
 
   [[nodiscard]] std::int64_t rows() const;
+  [[nodiscard]] bool is_norm() const { return is_vector && member == &ModuleTensors::weight; }
   [[nodiscard]] bool is_linear_weight() const { return module <= Module::down && member == &ModuleTensors::weight; }
   [[nodiscard]] std::vector<std::int64_t> shape_of(const Piece& piece) const;
 };
@@ -72,6 +74,8 @@ constexpr int layer_unit(std::int64_t layer) { return static_cast<int>(layer) + 
 inline int head_unit(const Architecture& model) { return model.tied_head ? kEmbeddingUnit : layer_unit(model.layers); }
 
 ParameterList list_parameters(const Architecture& model);
+/// The same, with the embedding as ModuleTensors::exact.
+ParameterList list_with_exact_embedding(const Architecture& model);
 ParameterList list_parameters(const Architecture& model, const Adapter& adapter);
 
 /// The name in an adapter's file of the factor ('A' or 'B') that adapts a weight of the model.

@@ -8,6 +8,13 @@ namespace {
 std::int64_t margin_of(const ModelSpec& model) { return model.adapter ? margin_for(*model.adapter) : 0; }
 std::int64_t margin_of(const Job& job) { return std::max(margin_of(job.policy), margin_of(job.reference)); }
 
+/// A trained model looks tokens up in its masters instead.
+ParameterList stored_list(const ModelSpec& model, DType type, bool is_trained) {
+  const bool would_round = type == DType::bfloat16 && model.source_type != type;
+  return would_round && !is_trained ? list_with_exact_embedding(model.architecture)
+                                    : list_parameters(model.architecture);
+}
+
 Placement frozen_placement(const Layout& layout, const Hardware& hardware) {
   const Sharding all{Group::all, hardware.ranks};
   const bool is_sharded = layout.zero_stage == 3 && hardware.ranks > 1;
@@ -59,13 +66,15 @@ AttentionShape attention_shape(const Architecture& model, DType type, const Exte
 }
 
 JobUnits::JobUnits(const Job& job)
-    : base(list_parameters(job.policy.architecture), job.compute_type, job.policy.format, margin_of(job)) {
+    : base(stored_list(job.policy, job.compute_type, job.trains_all()), job.compute_type, job.policy.format,
+           margin_of(job), job.trains_all()) {
   const auto adapter_of = [&](const ModelSpec& model) { return list_parameters(model.architecture, *model.adapter); };
   if (job.policy.adapter) adapter.emplace(adapter_of(job.policy), job.compute_type);
   if (job.reference.adapter) reference_adapter.emplace(adapter_of(job.reference), job.compute_type);
   if (job.reference_kind == ReferenceKind::own_copy || job.reference_kind == ReferenceKind::synced) {
-    reference.emplace(list_parameters(job.reference.architecture), job.compute_type, job.reference.format,
-                      margin_of(job.reference));
+    const bool is_synced = job.reference_kind == ReferenceKind::synced;
+    reference.emplace(stored_list(job.reference, job.compute_type, is_synced), job.compute_type, job.reference.format,
+                      margin_of(job.reference), is_synced);
   }
   if (job.trains) {
     trained_floats.emplace(job.trains_all() ? list_parameters(job.policy.architecture) : adapter_of(job.policy),

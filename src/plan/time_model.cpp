@@ -140,9 +140,12 @@ class Step {
 
 }  // namespace
 
-double needed_operations(const Job& job, const ForwardWork& work) {
-  return (job.trains_all() ? 4 : 3) * (work.layers + work.head) + 4 * work.attention;
+double needed_operations(const Job& job, const ForwardWork& work, bool is_reference_live) {
+  const double reference = is_reference_live && job.reference_kind != ReferenceKind::none ? work.total() : 0;
+  return reference + (job.trains_all() ? 3 : 2) * (work.layers + work.head) + 3 * work.attention;
 }
+
+double peak_operations(const Hardware& hardware) { return speeds_of(hardware).products; }
 
 double step_seconds(const Job& job, const JobUnits& units, const Layout& layout, const Workload& workload,
                     const Hardware& hardware) {

@@ -30,4 +30,13 @@ void Assignment::require_fit() const {
   if (!plan.fits()) throw InputError(explain_refusal(plan, job, workload, hardware, options));
 }
 
+StepOrder Assignment::training_order() const {
+  const std::uint64_t seed = options.data_seed.value_or(options.seed);
+  return {std::ssize(training), *options.global_batch_size, options.shuffle ? std::optional(seed) : std::nullopt};
+}
+
+StepOrder Assignment::evaluation_order() const {
+  return {std::ssize(evaluation), *options.global_batch_size, std::nullopt};
+}
+
 }  // namespace dpo

@@ -32,6 +32,9 @@ struct Assignment {
                          std::span<const Pair> evaluation, const Hardware& hardware);
   /// Throws InputError, with the nearest settings that fit, unless the plan does.
   void require_fit() const;
+
+  [[nodiscard]] StepOrder training_order() const;
+  [[nodiscard]] StepOrder evaluation_order() const;
 };
 
 }  // namespace dpo

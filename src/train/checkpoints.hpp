@@ -9,14 +9,10 @@
 
 namespace dpo {
 
-using Say = std::function<void(std::string_view)>;
-
 /// The first of `folders` that is whole, after a warning for each one before it. The ranks share the reading.
 std::optional<Checkpoint> first_whole(const World& world, const std::vector<std::filesystem::path>& folders,
                                       bool needs_moments, const Say& say);
 
-/// Of a model's or an adapter's settings, and of a sample of each of its tensors.
-std::uint64_t fingerprint_of(const std::filesystem::path& settings, const WeightSource& weights);
 /// Collective. The numbers are the data sets' fingerprints.
 RunIdentity identify(const World& world, const Assignment& assignment, std::uint64_t training,
                      std::uint64_t evaluation);

@@ -22,8 +22,11 @@ Engine::Engine(const Cluster& cluster, Job job, const Sources& sources, const Ph
 }
 
 std::vector<PairResult> Engine::run(const Batch& batch, Task task, std::uint64_t dropout_seed) {
-  std::vector<WavePlan> waves =
-      deal(batch.pairs, batch.indices, job_.policy.architecture, dealing_)[cluster_.world.rank()];
+  std::vector<WavePlan> waves;
+  {
+    const Delayed delayed(cluster_.backend, Delay::data);
+    waves = deal(batch.pairs, batch.indices, job_.policy.architecture, dealing_)[cluster_.world.rank()];
+  }
   for (WavePlan& plan : waves) {
     for (auto& chunk : plan) {
       for (PairInWave& entry : chunk) {
@@ -69,6 +72,7 @@ std::vector<PairResult> Engine::share_results(const Batch& batch) {
   for (std::size_t place = 0; place < results.size(); ++place) {
     if (const auto found = mine.find(batch.indices[place]); found != mine.end()) results[place] = found->second;
   }
+  const Delayed delayed(cluster_.backend, Delay::collectives);  // waits for the slowest rank
   cluster_.world.sum({reinterpret_cast<double*>(results.data()), results.size() * sizeof(PairResult) / sizeof(double)});
   if (job_.reference_kind != ReferenceKind::none) return results;
   for (PairResult& pair : results) {

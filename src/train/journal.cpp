@@ -4,8 +4,11 @@
 #include <fmt/ranges.h>
 
 #include <cmath>
+#include <numeric>
 
+#include "src/plan/time_model.hpp"
 #include "src/run/run_files.hpp"
+#include "src/train/machine.hpp"
 
 namespace dpo {
 namespace {
@@ -29,7 +32,7 @@ std::string suspects(std::span<const Pair> pairs, const StepRecord& record) {
 }  // namespace
 
 Journal::Journal(const World& world, const Assignment& assignment, const Schedule& schedule)
-    : assignment_(assignment), schedule_(schedule) {
+    : world_(world), assignment_(assignment), schedule_(schedule) {
   if (!world.leads()) return;
   log_.emplace(std::filesystem::path(assignment.options.output_dir) / kMetricsFile);
   diagnostics_.emplace(assignment, schedule, *log_);
@@ -55,8 +58,10 @@ void Journal::say(std::string_view line) {
 
 void Journal::add_step(std::int64_t step, const StepRecord& record, double seconds) {
   double tokens = 0;
+  ForwardWork work;
   for (const std::int64_t index : record.indices) {
     const Pair& pair = assignment_.training[index];
+    work += ForwardWork(assignment_.job.policy.architecture, pair);
     tokens += static_cast<double>(pair.tokens());
     tokens_seen_ += static_cast<double>(pair.tokens() + std::ssize(pair.prefix));  // TRL counts the prompt twice
   }
@@ -69,6 +74,7 @@ void Journal::add_step(std::int64_t step, const StepRecord& record, double secon
                                        {"tokens_per_s", tokens / seconds},
                                        {"seconds", seconds},
                                        {"skipped", record.is_skipped ? 1 : 0}});
+  account_for(record, work, seconds);
   const double loss = value_of(last_step_, "loss");
   if (log_) {
     last_step_ = diagnostics_->add_step(step + 1, record, std::move(last_step_));
@@ -79,6 +85,32 @@ void Journal::add_step(std::int64_t step, const StepRecord& record, double secon
   }
   if (step == 0) check_first_step(record, loss);
   note_skipped(step, record);
+}
+
+void Journal::account_for(const StepRecord& record, const ForwardWork& work, double seconds) {
+  const auto delay = [&](Delay kind) { return record.delays[static_cast<int>(kind)]; };
+  const Metrics mine = {
+      {"compute", std::max(0.0, seconds - std::accumulate(record.delays.begin(), record.delays.end(), 0.0))},
+      {"collective_wait", delay(Delay::collectives)},
+      {"copy_wait", delay(Delay::copies)},
+      {"optimizer", delay(Delay::optimizer)},
+      {"data", delay(Delay::data)},
+      {"peak_gpu_bytes", static_cast<double>(record.gpu_bytes)},
+      {"peak_host_bytes", static_cast<double>(peak_host_bytes())}};
+  const std::size_t ranks = world_.size();
+  std::vector<double> table(mine.size() * ranks);  // [name, rank]
+  for (std::size_t row = 0; row < mine.size(); ++row) table[row * ranks + world_.rank()] = mine[row].second;
+  world_.sum(table);
+  for (std::size_t row = 0; log_ && row < mine.size(); ++row) {
+    log_->append_ranks(mine[row].first, std::span(table).subspan(row * ranks, ranks));
+  }
+  const Hardware& hardware = assignment_.hardware;
+  const Plan& plan = assignment_.plan;
+  const double operations = needed_operations(assignment_.job, work, !plan.main.layout.precomputes_reference);
+  last_step_.insert(last_step_.end(),
+                    {{"share_of_peak", operations / seconds / hardware.ranks / peak_operations(hardware)},
+                     {"planned_gpu_bytes", hardware.is_gpu ? static_cast<double>(plan.gpu_bytes()) : 0},
+                     {"planned_host_bytes", static_cast<double>(plan.host_bytes()) / hardware.ranks_in_node}});
 }
 
 void Journal::check_first_step(const StepRecord& record, double loss) {

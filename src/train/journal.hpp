@@ -28,9 +28,12 @@ class Journal {
   Metrics finish();
 
  private:
+  /// Where each rank's time and memory went. Collective.
+  void account_for(const StepRecord& record, const ForwardWork& work, double seconds);
   void check_first_step(const StepRecord& record, double loss);
   void note_skipped(std::int64_t step, const StepRecord& record);
 
+  const World& world_;
   const Assignment& assignment_;
   const Schedule& schedule_;
   std::optional<MetricsLog> log_;

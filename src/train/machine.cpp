@@ -1,6 +1,7 @@
 #include "src/train/machine.hpp"
 
 #include <fmt/core.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <fstream>
@@ -32,6 +33,12 @@ std::int64_t granted_host_bytes() {
     }
   }
   return bytes;
+}
+
+std::int64_t peak_host_bytes() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return std::int64_t{usage.ru_maxrss} << 10;
 }
 
 Machine::Machine(const World& world, const Options& options) : world_(world) {

@@ -13,6 +13,8 @@ constexpr std::int64_t from_gib(double gib) { return static_cast<std::int64_t>(g
 
 /// The memory that this process may use: its cgroup's limit, or else the machine's.
 std::int64_t granted_host_bytes();
+/// The most that it has used, mapped libraries included.
+std::int64_t peak_host_bytes();
 
 /// This job's hardware. Nothing touches a GPU before start().
 class Machine {

@@ -5,8 +5,7 @@
 #include <string>
 
 #include "src/config/schedule.hpp"
-#include "src/train/assignment.hpp"
-#include "src/train/engine.hpp"
+#include "src/train/reference.hpp"
 
 namespace dpo {
 
@@ -14,6 +13,8 @@ struct StepRecord {
   std::vector<std::int64_t> indices;
   std::vector<PairResult> results;
   std::vector<double> squares_by_unit;  ///< of the gradient
+  Delays delays{};                      ///< of this rank, since the last step
+  std::int64_t gpu_bytes = 0;
   double grad_norm = 0;
   double learning_rate = 0;
   bool is_skipped = false;  ///< since the gradient was not finite
@@ -23,7 +24,7 @@ struct StepRecord {
 class Trainer {
  public:
   /// Scores the reference, if the plan does that first, and loads the policy. `say` gets lines for the user.
-  Trainer(const Cluster& cluster, const Assignment& assignment, const std::function<void(std::string_view)>& say);
+  Trainer(const Cluster& cluster, const Assignment& assignment, const Say& say);
 
   /// `step` counts from 0. The update may still be running when this returns.
   StepRecord step(std::int64_t step);
@@ -36,7 +37,6 @@ class Trainer {
   [[nodiscard]] const Tensor& stage() const { return engine_->stage(); }
 
  private:
-  void score_reference(Engine& engine, const std::function<void(std::string_view)>& say);
   [[nodiscard]] const ReferenceScores* known(const ReferenceScores& scores) const;
 
   Cluster cluster_;

@@ -19,6 +19,7 @@ Wave WaveFeed::send(const WavePlan& plan) {
   turn_ = 1 - turn_;
   Stage& stage = stages_[turn_];
   empty(stage);
+  const Delayed delayed(device_, Delay::data);
   for (const auto& chunk : plan) {
     for (const PairInWave& entry : chunk) stage.indices.push_back(entry.index);
   }

@@ -55,6 +55,7 @@ UnitTensors GradientStore::open(int unit) {
   const bool is_whole = buffers_.placement.is_whole;
   if (!is_whole) {
     slot_ = 1 - slot_;
+    const Delayed delayed(cluster_.backend, travel_delay());
     cluster_.backend.wait(Stream::compute, emptied_[slot_]);
   }
   // Not earlier: a host update reads the last step's sums until this unit's weights have been fetched.
@@ -81,6 +82,7 @@ void GradientStore::close(int unit, bool is_complete) {
 }
 
 void GradientStore::reduce(const Tensor& all) {
+  const Delayed delayed(cluster_.backend, travel_delay());
   cluster_.backend.record(computed_, Stream::compute);
   cluster_.backend.wait(Stream::outbound, computed_);
   cluster_.collectives.reduce_scatter(all, Stream::outbound);
@@ -91,8 +93,12 @@ void GradientStore::reduce(const Tensor& all) {
 std::vector<double> GradientStore::finish() {
   Backend& backend = cluster_.backend;
   std::vector<double> squares(buffers_.sums.size());
-  backend.record(computed_, Stream::outbound);
-  backend.wait(Stream::compute, computed_);
+  {
+    const Delayed delayed(backend, travel_delay());
+    backend.record(computed_, Stream::outbound);
+    backend.wait(Stream::compute, computed_);
+  }
+  const Delayed delayed(backend, Delay::optimizer);
   if (is_on_host()) backend.synchronize(Stream::compute);
   for (int unit = 0; unit < std::ssize(squares); ++unit) {
     if (is_on_host()) {

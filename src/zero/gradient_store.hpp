@@ -50,6 +50,7 @@ class GradientStore final : public Gradients {
   [[nodiscard]] bool is_on_host() const { return buffers_.placement.is_on_host; }
 
  private:
+  [[nodiscard]] Delay travel_delay() const { return buffers_.placement.ranks > 1 ? Delay::collectives : Delay::copies; }
   [[nodiscard]] Tensor whole(int unit) const;
   [[nodiscard]] Tensor own_part(int unit, const Tensor& all) const;
   void reduce(const Tensor& all);

@@ -30,9 +30,12 @@ OptimizerBuffers::OptimizerBuffers(Arena& arena, const ModelLayout& floats, DTyp
   std::int64_t largest = 0;
   for (const UnitLayout& unit : layout.units) {
     const std::int64_t count = owned_elements(unit, sharding.ranks);
-    const auto take = [&] { return arena.take(Part::optimizer, memory, DType::float32, count); };
-    shards.push_back(
-        {take(), take(), take(), arena.take(Part::reference, memory, DType::float32, has_average ? count : 0)});
+    const Memory weights =
+        on_host && shards.empty() ? Memory::pinned : memory;  // the device reads the embedding's rows
+    shards.push_back({arena.take(Part::optimizer, weights, DType::float32, count),
+                      arena.take(Part::optimizer, memory, DType::float32, count),
+                      arena.take(Part::optimizer, memory, DType::float32, count),
+                      arena.take(Part::reference, weights, DType::float32, has_average ? count : 0)});
     largest = std::max(largest, count);
   }
   const std::int64_t staged = on_host ? std::min(largest, kStageElements) : 0;
@@ -53,6 +56,9 @@ Optimizer::Optimizer(const Cluster& cluster, OptimizerBuffers buffers, const Ada
 
 void Optimizer::publish() {
   const auto round_into = [&](WeightStore& store, Tensor OptimizerBuffers::Shard::*source) {
+    std::vector<Tensor> masters;
+    for (const OptimizerBuffers::Shard& shard : buffers_.shards) masters.push_back(shard.*source);
+    store.follow(std::move(masters));
     store.begin_change();
     rewrite(store, false, [&](Backend& backend, const Stretch& part) {
       backend.convert(part.working, (buffers_.shards[part.unit].*source).row_range(part.first, part.working.rows));

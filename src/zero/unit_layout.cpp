@@ -38,14 +38,16 @@ UnitTensors UnitLayout::tensors_in(std::byte* unit, std::byte* expanded) const {
   return tensors;
 }
 
-ModelLayout::ModelLayout(const ParameterList& list, DType dense_type, Format format, std::int64_t margin)
-    : type(dense_type) {
+ModelLayout::ModelLayout(const ParameterList& list, DType dense_type, Format format, std::int64_t margin, bool trained)
+    : type(dense_type), is_trained(trained) {
   for (const auto& parameters : list) {
     UnitLayout& unit = units.emplace_back();
     unit.alignment = kAlignedElements * size_of(type);
     for (const Parameter& parameter : parameters) {
       const bool is_linear = parameter.is_linear_weight();
-      append(unit, parameter, type, is_linear ? format : Format::dense, is_linear ? margin : 0);
+      const bool is_exact = parameter.is_norm() || parameter.member == &ModuleTensors::exact;
+      append(unit, parameter, is_exact && !trained ? DType::float32 : type, is_linear ? format : Format::dense,
+             is_linear ? margin : 0);
     }
   }
 }

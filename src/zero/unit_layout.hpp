@@ -38,13 +38,15 @@ struct UnitLayout {
   [[nodiscard]] UnitTensors tensors_in(std::byte* unit, std::byte* expanded = nullptr) const;
 };
 
-/// Dense layouts of one list agree element for element whatever their type, shards included. So one index serves
-/// bf16 weights and their float32 gradients, masters and moments.
+/// Trained layouts of one list agree element for element whatever their type, shards included. So one index serves
+/// bf16 weights and their float32 gradients, masters and moments. A frozen layout holds its norms in float32.
 struct ModelLayout {
   /// `format` and `margin` apply to the layers' linear weights.
-  ModelLayout(const ParameterList& list, DType dense_type, Format format = Format::dense, std::int64_t margin = 0);
+  ModelLayout(const ParameterList& list, DType dense_type, Format format = Format::dense, std::int64_t margin = 0,
+              bool trained = false);
 
   DType type;
+  bool is_trained;
   std::vector<UnitLayout> units;
 };
 

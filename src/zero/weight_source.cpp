@@ -2,12 +2,14 @@
 
 #include <fmt/core.h>
 #include <fmt/ranges.h>
+#include <xxhash.h>
 
 #include <algorithm>
 #include <cstring>
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "io/json.hpp"
 #include "kernels/errors.hpp"
 
 namespace dpo {
@@ -162,6 +164,31 @@ void WeightSource::read_records(const Parameter& parameter, const Piece& piece, 
   for (std::int64_t record = 0; record < count; ++record) {
     std::memcpy(&out[record * shape.bytes + shape.scales_at + offsetof(NestedScales, offset)], &offset, sizeof offset);
   }
+}
+
+std::uint64_t fingerprint_of(const std::filesystem::path& settings, const WeightSource& weights) {
+  // Reading all of a large model once more would take minutes, and other training changes nearly every value.
+  constexpr std::int64_t kSamples = 8;
+  constexpr std::int64_t kSampleBytes = 32 << 10;
+  std::uint64_t hash = 0;
+  const auto add = [&](std::string_view bytes) { hash = XXH3_64bits_withSeed(bytes.data(), bytes.size(), hash); };
+  add(nlohmann::json(read_json_object(settings)).dump());  // with sorted keys and no spacing
+  if (!weights.files) return hash;
+  if (weights.merged_files) {
+    add(fmt::format("{} {}", weights.merged_scale, fingerprint_of(settings, {.files = weights.merged_files})));
+  }
+  for (const std::string& name : weights.files->names()) {
+    if (name.ends_with("inv_freq")) continue;  // never read
+    const std::int64_t bytes = weights.files->find(name)->bytes();
+    std::string sample(std::min(bytes, kSampleBytes), '\0');
+    const std::int64_t samples = std::min(kSamples, ceil_div(bytes, kSampleBytes));
+    for (std::int64_t index = 0; index < samples; ++index) {
+      const std::int64_t offset = (bytes - std::ssize(sample)) * index / std::max<std::int64_t>(1, samples - 1);
+      weights.files->read(name, offset, std::as_writable_bytes(std::span(sample)));
+      add(sample);
+    }
+  }
+  return hash;
 }
 
 }  // namespace dpo

@@ -33,4 +33,7 @@ struct WeightSource {
   void read_records(const Parameter& parameter, const Piece& piece, std::int64_t first, std::span<std::byte> out) const;
 };
 
+/// Of a model's or an adapter's settings, and of a sample of each of its tensors.
+std::uint64_t fingerprint_of(const std::filesystem::path& settings, const WeightSource& weights);
+
 }  // namespace dpo

@@ -13,12 +13,18 @@ StoreBuffers::StoreBuffers(Arena& arena, Part part, const ModelLayout& model, co
     const std::int64_t shard = unit.shard_bytes(ranks);
     homes.push_back(arena.take(part, placement.is_on_host ? Memory::pinned : Memory::device, DType::uint8,
                                placement.is_resident ? shard * ranks : shard));
+    const std::int64_t vectors = layout.is_trained ? (unit.bytes - unit.decaying_bytes) / size_of(layout.type) : 0;
+    exact_vectors.push_back(arena.take(part, Memory::device, DType::float32,
+                                       round_up(vectors, ranks * kShardAlignment / size_of(DType::float32))));
     largest = std::max(largest, shard * ranks);
     largest_expanded = std::max(largest_expanded, unit.expanded_bytes);
   }
   for (Tensor& slot : slots) {
     slot = arena.take(Part::scratch, Memory::device, DType::uint8, placement.is_resident ? 0 : largest);
   }
+  const std::int64_t embedding = layout.units[kEmbeddingUnit].shard_bytes(ranks) / size_of(layout.type) * ranks;
+  exact_embedding =
+      arena.take(Part::scratch, Memory::device, DType::float32, layout.is_trained && ranks > 1 ? embedding : 0);
   expanded = arena.take(Part::scratch, Memory::device, DType::uint8, largest_expanded);
 }
 
@@ -48,9 +54,12 @@ void WeightStore::prefetch(int unit) {
 
   Backend& backend = cluster_.backend;
   if (has_changed) {
+    const Delayed delayed(backend, Delay::optimizer);
     state.change.get();  // waits for this unit alone, so a host update overlaps the passes
     backend.wait(Stream::inbound, state.written);
   }
+  const Delayed delayed(backend, travel_delay());  // a GPU only queues this, and waits in acquire()
+  if (has_changed && layout().is_trained) fetch_exact(unit);
   Tensor whole = buffers_.homes[unit];
   if (!placement().is_resident) {
     const int free = 1 - slot_in_use_;
@@ -61,18 +70,60 @@ void WeightStore::prefetch(int unit) {
   }
   cluster_.collectives.all_gather(placement().sharding.group, whole, Stream::inbound);
   backend.record(state.arrived, Stream::inbound);
+  state.is_on_its_way = true;
 }
 
 UnitTensors WeightStore::acquire(int unit) {
   const UnitLayout& stored = layout().units[unit];
   if (stored.bytes == 0) return {};
   prefetch(unit);
-  cluster_.backend.wait(Stream::compute, units_[unit].arrived);
+  if (std::exchange(units_[unit].is_on_its_way, false)) {
+    const Delayed delayed(cluster_.backend, travel_delay());
+    cluster_.backend.wait(Stream::compute, units_[unit].arrived);
+  }
   if (!placement().is_resident) slot_in_use_ = slot_of(unit);
   const Tensor& whole = placement().is_resident ? buffers_.homes[unit] : buffers_.slots[slot_in_use_];
-  const UnitTensors tensors = stored.tensors_in(whole.data, buffers_.expanded.data);
+  UnitTensors tensors = stored.tensors_in(whole.data, buffers_.expanded.data);
   expand(stored, whole, tensors);
+  if (layout().is_trained) point_at_exact(unit, tensors);
   return tensors;
+}
+
+void WeightStore::fetch_exact(int unit) const {
+  const UnitLayout& stored = layout().units[unit];
+  const Tensor& exact = buffers_.exact_vectors[unit];
+  const Tensor& mine = masters_[unit];
+  const std::int64_t first_vector = stored.decaying_bytes / size_of(layout().type);
+  const std::int64_t first_mine = rank_in(placement().sharding.group, cluster_.world) * mine.rows;
+  if (unit == kEmbeddingUnit && buffers_.exact_embedding) {
+    cluster_.backend.copy(buffers_.exact_embedding.row_range(first_mine, mine.rows), mine, Stream::inbound);
+    cluster_.collectives.all_gather(Group::all, buffers_.exact_embedding, Stream::inbound);
+  }
+  if (!exact) return;
+  const std::int64_t first = std::max(first_vector, first_mine);
+  const std::int64_t count = std::min(stored.bytes / size_of(layout().type), first_mine + mine.rows) - first;
+  cluster_.backend.zero(exact, Stream::inbound);
+  if (count > 0) {
+    cluster_.backend.copy(exact.row_range(first - first_vector, count), mine.row_range(first - first_mine, count),
+                          Stream::inbound);
+  }
+  if (placement().sharding.ranks == 1) return;
+  cluster_.collectives.reduce_scatter(exact, Stream::inbound);  // all ranks but a value's owner add 0
+  cluster_.collectives.all_gather(Group::all, exact, Stream::inbound);
+}
+
+void WeightStore::point_at_exact(int unit, UnitTensors& tensors) const {
+  const UnitLayout& stored_unit = layout().units[unit];
+  if (unit == kEmbeddingUnit) {
+    ModuleTensors& table = tensors[Module::table];
+    const Tensor& floats = buffers_.exact_embedding ? buffers_.exact_embedding : masters_[unit];
+    table.exact = Tensor::dense(floats.data, DType::float32, table.weight.rows, table.weight.columns);
+  }
+  for (const StoredParameter& stored : stored_unit.parameters) {
+    if (!stored.parameter.is_norm()) continue;
+    const std::int64_t first = (stored.matrix_offset - stored_unit.decaying_bytes) / size_of(layout().type);
+    tensors[stored.parameter.module].weight = buffers_.exact_vectors[unit].row_range(first, stored.matrix.rows);
+  }
 }
 
 void WeightStore::expand(const UnitLayout& layout, const Tensor& whole, const UnitTensors& tensors) const {

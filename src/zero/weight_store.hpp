@@ -26,7 +26,11 @@ struct StoreBuffers {
   Placement placement;
   std::vector<Tensor> homes;    ///< bytes, by unit: the whole if it is resident, else the shard
   std::array<Tensor, 2> slots;  ///< for the unit in use and the one on its way
-  Tensor expanded;              ///< the quantized weights of the unit in use
+  /// By unit, if the layout is trained: its vectors in float32. A norm's weight is near 1, where bf16 would hide
+  /// thousands of updates, and each scales a whole column.
+  std::vector<Tensor> exact_vectors;
+  Tensor exact_embedding;  ///< its unit's masters, gathered; a rank that owns them all reads them in place
+  Tensor expanded;         ///< the quantized weights of the unit in use
 };
 
 /// One copy of a model's or an adapter's weights, in any format and placement.
@@ -44,6 +48,8 @@ class WeightStore final : public Weights {
   /// This rank's bytes. Write them only between begin_change() and publish().
   [[nodiscard]] Tensor shard(int unit) const;
 
+  /// The float32 shards, by unit, that a trained layout is rounded from.
+  void follow(std::vector<Tensor> masters) { masters_ = std::move(masters); }
   /// From now on, fetching a unit waits until it is published.
   void begin_change();
   /// The unit's shard is complete once `stream` gets here. Any thread may call this, and abandon().
@@ -58,6 +64,7 @@ class WeightStore final : public Weights {
     std::promise<void> publication;
     std::future<void> change;  ///< valid until the change has been fetched
     bool is_published = true;
+    bool is_on_its_way = false;
   };
   struct Slot {
     Event released;
@@ -65,12 +72,18 @@ class WeightStore final : public Weights {
   };
 
   [[nodiscard]] int slot_of(int unit) const { return slots_[0].unit == unit ? 0 : slots_[1].unit == unit ? 1 : -1; }
+  [[nodiscard]] Delay travel_delay() const {
+    return placement().sharding.ranks > 1 ? Delay::collectives : Delay::copies;
+  }
   [[nodiscard]] Tensor own_part(int unit, const Tensor& whole) const;
+  void fetch_exact(int unit) const;
+  void point_at_exact(int unit, UnitTensors& tensors) const;
   void expand(const UnitLayout& layout, const Tensor& whole, const UnitTensors& tensors) const;
 
   Cluster cluster_;
   StoreBuffers buffers_;
   std::vector<Unit> units_;
+  std::vector<Tensor> masters_;
   std::array<Slot, 2> slots_;
   int slot_in_use_ = 0;
 };

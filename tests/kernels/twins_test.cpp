@@ -69,7 +69,7 @@ Results many_short_sequences(Workbench& bench) {
 }
 
 Results norms(Workbench& bench, std::int64_t width) {
-  const Norm norm{bench.values(kTokens, kWidth, kMargin), bench.values(width),
+  const Norm norm{bench.values(kTokens, kWidth, kMargin), bench.random(kFloat, width),
                   bench.zeros(kFloat, kTokens, kWidth / width), 1e-5F};
   const Tensor out = bench.values(kTokens, kWidth, kMargin), d_input = bench.values(kTokens, kWidth, kMargin);
   const Tensor d_weight = bench.random(kFloat, width), sums = bench.random(kFloat, kWidth);
@@ -102,7 +102,9 @@ Results row_moves(Workbench& bench) {
   bench.on.scatter_add_rows(table, input, ids, bench.upload(DType::int32, order), 3);
   bench.on.scale_rows(scaled, input, bench.random(kFloat, kTokens));
   bench.on.drop(dropped, input, dropped, {ids, 5, 0.1F});
-  return {gathered, table, scaled, dropped};
+  const Tensor found = bench.values(kTokens, kWidth);
+  bench.on.look_up(found, table, ids, integers(bench, kTokens, 1, 0, 500));
+  return {gathered, table, scaled, dropped, found};
 }
 
 Results rotations(Workbench& bench) {

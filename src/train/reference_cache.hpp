@@ -1,0 +1,35 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <unordered_map>
+
+#include "mpi/world.hpp"
+#include "src/data/pair.hpp"
+
+namespace dpo {
+
+/// One reference's scores, by each pair's tokens. On disk it is a folder of pieces, each written whole under the hash
+/// of its bytes. So jobs share it without locks, and a damaged piece is known and passed over.
+class ReferenceCache {
+ public:
+  using Scores = std::array<double, 2>;
+
+  /// Collective. Without a folder, nothing is kept.
+  ReferenceCache(const World& world, std::optional<std::filesystem::path> folder);
+
+  [[nodiscard]] std::optional<Scores> find(const Pair& pair) const;
+  void add(const Pair& pair, const Scores& scores);
+  /// Rank 0 writes what was added since the last call. Returns why that failed, the first time that it does.
+  std::optional<std::string> save();
+
+ private:
+  std::optional<std::filesystem::path> folder_;  ///< on rank 0 alone
+  std::unordered_map<std::uint64_t, Scores> scores_;
+  std::string unsaved_;
+};
+
+}  // namespace dpo

@@ -1,0 +1,49 @@
+"""Checks that Transformers or PEFT loads a run's result and gives the trainer's own log-probabilities.
+
+    python check_logps.py PROGRAM RUN PAIRS.jsonl
+
+Both sides compute in float32. It needs torch, transformers and peft, so `make test` does not run it.
+"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM
+
+RELATIVE_TOLERANCE = 1e-4
+
+
+def lines_of(*command):
+    output = subprocess.run([*command, "--json"], check=True, stdout=subprocess.PIPE, text=True).stdout
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def logp(model, prompt, answer):
+    ids = torch.tensor([prompt + answer], device=model.device)
+    logps = model(ids).logits[0, len(prompt) - 1 : -1].double().log_softmax(-1)
+    return logps.gather(-1, ids[0, len(prompt) :, None]).sum().item()
+
+
+@torch.no_grad()
+def main(program, run, pairs):
+    data = ["--model_name_or_path", run, "--dataset_name", pairs, "--max_length", "none"]
+    tokens = lines_of(program, "inspect", *data)
+    scores = lines_of(program, "eval", *data, "--bf16", "false")
+    loader = AutoPeftModelForCausalLM if Path(run, "adapter_config.json").exists() else AutoModelForCausalLM
+    model = loader.from_pretrained(run, dtype=torch.float32).to("cuda" if torch.cuda.is_available() else "cpu").eval()
+    worst = moved = 0.0
+    for ids, ours in zip(tokens, scores, strict=True):
+        for side in ("chosen", "rejected"):
+            theirs = logp(model, ids["prompt_ids"], ids[f"{side}_ids"])
+            worst = max(worst, abs(ours[f"logp_{side}"] / theirs - 1))
+            moved = max(moved, abs(ours[f"ref_logp_{side}"] / theirs - 1))
+    print(f"{len(scores)} pairs: off by {worst:.2g} at most; the reference is off by {moved:.2g}")
+    assert worst < RELATIVE_TOLERANCE < moved
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

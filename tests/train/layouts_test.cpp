@@ -1,0 +1,166 @@
+// Layout changes speed, never the result.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "io/files.hpp"
+#include "kernels/math/hash.hpp"
+#include "tests/support/files.hpp"
+#include "tests/train/expectations.hpp"
+
+namespace dpo::test {
+namespace {
+
+using Choice = std::vector<std::size_t>;  // a value for each factor
+
+/// The first two change the result, and so name the plain run that a layout must equal.
+const std::vector<std::vector<Words>> kFactors = {
+    {{}, {"--use_peft"}, {"--use_peft", "--load_in_8bit"}, {"--use_peft", "--load_in_4bit", "--use_bnb_nested_quant"}},
+    {{}, {"--ref_quantization", "nf4"}, {"--ref_model_name_or_path", "models/llama-ref"}},
+    {{"--zero_stage", "0"}, {"--zero_stage", "1"}, {"--zero_stage", "2"}, {"--zero_stage", "3"}},
+    {{"--offload_optimizer", "false"}, {"--offload_optimizer", "true"}},
+    {{"--offload_param", "false"}, {"--offload_param", "true"}},
+    {{"--activation_offloading", "false"}, {"--activation_offloading", "true"}},
+    {{"--gradient_checkpointing", "false"}, {"--gradient_checkpointing", "true"}},
+    {{"--precompute_ref_log_probs", "false"}, {"--precompute_ref_log_probs", "true"}},
+    {{}, {"--wave_tokens", "1"}},
+    {{}, {}, {}, {}}};  // 1 to 4 ranks
+
+/// Seeded and greedy: each next choice is the best of many draws, until every two values have met.
+std::vector<Choice> covering_choices() {
+  using Meeting = std::array<std::size_t, 4>;
+  const auto meetings_of = [](const Choice& choice) {
+    std::vector<Meeting> meetings;
+    for (std::size_t i = 0; i < choice.size(); ++i) {
+      for (std::size_t j = 0; j < i; ++j) meetings.push_back({i, choice[i], j, choice[j]});
+    }
+    return meetings;
+  };
+  std::size_t all = 0;
+  for (std::size_t i = 0; i < kFactors.size(); ++i) {
+    for (std::size_t j = 0; j < i; ++j) all += kFactors[i].size() * kFactors[j].size();
+  }
+  std::set<Meeting> met;
+  std::vector<Choice> choices;
+  for (std::uint64_t draws = 0; met.size() < all;) {
+    Choice best;
+    std::ptrdiff_t most = 0;
+    for (int attempt = 0; attempt < 60 || most == 0; ++attempt) {
+      Choice choice;
+      for (const auto& factor : kFactors) choice.push_back(math::hash(7, draws++) % factor.size());
+      const auto news =
+          std::ranges::count_if(meetings_of(choice), [&](const Meeting& one) { return !met.contains(one); });
+      if (news > most) best = choice, most = news;
+    }
+    for (const Meeting& meeting : meetings_of(best)) met.insert(meeting);
+    choices.push_back(best);
+  }
+  return choices;
+}
+
+class Layouts : public testing::TestWithParam<std::tuple<Mode, Choice>> {};
+
+TEST_P(Layouts, EqualThePlainRun) {
+  const Mode mode = std::get<0>(GetParam());
+  const Choice& choice = std::get<1>(GetParam());
+  if (const std::string reason = why_not(mode); !reason.empty()) GTEST_SKIP() << reason;
+  const Scratch scratch;
+  const Words plain = Words{"--max_steps", "3", "--max_grad_norm", "0.5", "--weight_decay", "0.1"} +
+                      kFactors[0][choice[0]] + kFactors[1][choice[1]];
+  Words laid_out = plain + options_for(mode);
+  for (std::size_t factor = 2; factor < kFactors.size(); ++factor)
+    laid_out = laid_out + kFactors[factor][choice[factor]];
+  const int ranks = static_cast<int>(choice.back()) + 1;
+  SCOPED_TRACE(testing::PrintToString(laid_out) + " on " + std::to_string(ranks));
+
+  const Outcome first = run_case("full-llama", plain + Words{"--output_dir", scratch / "plain"});
+  ASSERT_EQ(first.exit_code, 0) << first.err;
+  const Outcome second = run_case("full-llama", laid_out + Words{"--output_dir", scratch / "laid-out"}, ranks);
+  ASSERT_EQ(second.exit_code, 0) << second.err;
+  expect_same_steps(scratch / "laid-out", scratch / "plain");
+}
+
+const std::vector<Choice> kChoices = covering_choices();
+INSTANTIATE_TEST_SUITE_P(Cpu, Layouts, testing::Combine(testing::Values(Mode::cpu), testing::ValuesIn(kChoices)));
+INSTANTIATE_TEST_SUITE_P(GpuFloat32, Layouts,
+                         testing::Combine(testing::Values(Mode::gpu_float32), testing::ValuesIn(kChoices)));
+
+class Repeats : public testing::TestWithParam<Mode> {};
+
+TEST_P(Repeats, TheSameCommandGivesTheSameBits) {
+  if (const std::string reason = why_not(GetParam()); !reason.empty()) GTEST_SKIP() << reason;
+  const Scratch scratch;
+  for (const char* run : {"a", "b"}) {
+    ASSERT_EQ(run_case("full-qwen2", options_for(GetParam()) + Words{"--shuffle", "--output_dir", scratch / run}, 2)
+                  .exit_code,
+              0);
+  }
+  EXPECT_TRUE(read_text(scratch / "a/model.safetensors") == read_text(scratch / "b/model.safetensors"));
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, Repeats, testing::Values(Mode::cpu));
+INSTANTIATE_TEST_SUITE_P(GpuBf16, Repeats, testing::Values(Mode::gpu_bf16));
+
+TEST(Layout, DropoutMasksSurviveRanksAndRecomputation) {
+  const Scratch scratch;
+  const Words lora = {"--use_peft", "--lora_target_modules", "all-linear", "--lora_dropout", "0.3", "--max_steps", "3"};
+  const Words dropping = lora + Words{"--disable_dropout", "false"};
+  ASSERT_EQ(run_case("full-llama", lora + Words{"--output_dir", scratch / "off"}).exit_code, 0);
+  ASSERT_EQ(run_case("full-llama", dropping + Words{"--output_dir", scratch / "on"}).exit_code, 0);
+  ASSERT_EQ(run_case("full-llama", dropping + Words{"--gradient_checkpointing", "--output_dir", scratch / "again"}, 3)
+                .exit_code,
+            0);
+  expect_same_steps(scratch / "again", scratch / "on");
+  EXPECT_GT(std::abs(series(scratch / "on", "grad_norm")[0] / series(scratch / "off", "grad_norm")[0] - 1), 0.01);
+}
+
+TEST(Layout, SeveralChunksInAWaveEqualOne) {
+  const Scratch scratch;
+  const Words step = {"--global_batch_size", "24", "--max_steps", "2"};
+  const Outcome chunked = run_case("full-qwen3", step + Words{"--wave_tokens", "100000", "--activation_offloading",
+                                                              "--output_dir", scratch / "chunks"});
+  ASSERT_EQ(chunked.exit_code, 0) << chunked.err;
+  EXPECT_EQ(chunked.err.find("waves of 1 x"), std::string::npos) << chunked.err;
+  ASSERT_EQ(run_case("full-qwen3", step + Words{"--wave_tokens", "1", "--output_dir", scratch / "waves"}).exit_code, 0);
+  expect_same_steps(scratch / "chunks", scratch / "waves");
+}
+
+TEST(Plan, ARefusalComesFirstAndItsAdviceFits) {
+  const Scratch scratch;
+  const Words capped = {"--gpu_memory_gib", "0.017", "--output_dir", scratch / "run", "--max_steps", "1"};
+  const Outcome refused =
+      run_case("full-llama", capped + Words{"--offload_optimizer", "false", "--gradient_checkpointing", "auto"});
+  ASSERT_EQ(refused.exit_code, 2) << refused.err;
+  EXPECT_FALSE(std::filesystem::exists(scratch / "run"));
+  ASSERT_NE(refused.err.find("It fits with offload_optimizer: true"), std::string::npos) << refused.err;
+  const Outcome advised =
+      run_case("full-llama", capped + Words{"--offload_optimizer", "true", "--gradient_checkpointing", "auto"});
+  EXPECT_EQ(advised.exit_code, 0) << advised.err;
+}
+
+TEST(Plan, AnswersForHardwareThatIsNotHere) {
+  const Scratch scratch;
+  scratch.write("config.json",
+                R"({"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80,
+      "num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256, "dtype": "bfloat16"})");
+  const Words model = {"plan", "--json",         "--model_name_or_path", scratch.path(), "--gpu_memory_gib",
+                       "80",   "--gpus_per_node"};
+  const Outcome alone = run_program(model + Words{"1"}, 1, scratch.path());
+  EXPECT_EQ(alone.exit_code, 2);
+  EXPECT_EQ(alone.json_lines().at(0).at("fits"), false);
+
+  const Outcome cluster = run_program(model + Words{"8", "--nodes", "2", "--zero_stage", "3"}, 1, scratch.path());
+  ASSERT_EQ(cluster.exit_code, 0) << cluster.err;
+  const Json plan = cluster.json_lines().at(0);
+  constexpr double kShare = 70.554e9 / 16;
+  EXPECT_NEAR(plan.at("parts").at("weights").get<double>() / kShare, 2, 0.01);
+  EXPECT_NEAR(plan.at("parts").at("optimizer").get<double>() / kShare, 12, 0.06);
+  EXPECT_LE(plan.at("gpu_bytes").get<double>(), 80.0 * (1 << 30));
+  EXPECT_EQ(plan.at("options").at("zero_stage"), 3);
+}
+
+}  // namespace
+}  // namespace dpo::test
