@@ -5,7 +5,7 @@ model_name_or_path: Qwen/Qwen-14B-Chat
 output_dir: runs/e-full-offload
 
 dataset_name: data/dpo_zh_demo.json  # from LLaMA-Factory's repository
-chat_template: chatml
+chat_template: qwen1
 max_length: 4096
 truncation_mode: proportional  # shortens the prompt and the answers alike
 global_batch_size: 128

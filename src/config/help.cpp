@@ -37,8 +37,8 @@ Every option is a key of the YAML file and a flag of the same name, and flags wi
 defaults are TRL's. A list is --flag a b; a switch is --flag, --flag true or --flag false. With
 neither --config nor a model, the options come from ./dpo_hpc.yaml.
 
-Exit codes: 0 done, 1 a fault at run time, 2 input refused, 75 stopped with everything saved: run the
-same command again.
+Exit codes: 0 done, 1 a fault at run time, 2 input refused, 75 stopped with everything saved: run
+the same command again.
 )";
 
 /// `head`, then `text` wrapped in a column that starts at `indent`.

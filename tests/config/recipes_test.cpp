@@ -220,7 +220,7 @@ TEST_F(Recipes, RefusesWhatWouldChangeTheResult) {
       {kTrl + "rpo_alpha: 1\nloss_type: bco_pair", "", {"running mean"}},
       {kMixer + "dataset_splits: [train]", "", {"RMSprop", "optim: adamw_torch"}},
       {kMixture + "    wieght: 1", "", {"wieght is unknown"}},
-      {R"({"zero_optimization": {}})", "", {"--deepspeed"}},
+      {R"({"zero_optimization": {"stage": 3}})", "", {"--deepspeed"}},
       {"distributed_type: FSDP", "", {"--accelerate_config"}},
       {kTrl, "--deepspeed absent.json", {"absent.json"}},
       {kTrl, "--deepspeed launcher", {"launcher:1: optimizer.type 'Lamb'"}, R"({"optimizer": {"type": "Lamb"}})"},

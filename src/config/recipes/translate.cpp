@@ -131,18 +131,29 @@ void settle_idle_keys(Recipe& recipe, const Dialect& dialect) {
   recipe.ignore(dialect.inert);
 }
 
+/// The option that a tool's key is another name for, or resembles.
+std::optional<std::string_view> option_for(const Dialect& dialect, std::string_view key) {
+  const std::vector<std::string_view> renamed = names_in(dialect.renamed);
+  for (std::size_t i = 0; i < renamed.size(); i += 2) {
+    if (renamed[i] == key) return renamed[i + 1];
+  }
+  std::vector<std::string_view> names;
+  for (const OptionGroup& group : option_groups()) {
+    for (const OptionSpec& spec : group.options) names.push_back(spec.name);
+  }
+  return nearest(key, names);
+}
+
 [[noreturn]] void refuse_left_over(const Setting& setting, const Dialect* dialect, std::string_view version) {
   for (const Dialect* other : dialects()) {
     if (!has_key(*other, setting.name)) continue;
     if (other == dialect) refuse(setting, fmt::format("is not read by {}. Remove it", version));
-    const std::vector<std::string_view> renamed = names_in(other->renamed);
-    const auto name = std::ranges::find(renamed, setting.name);
+    const std::optional<std::string_view> option = option_for(*other, setting.name);
     throw InputError(fmt::format(
-        "{}: unknown option {}: it is a key of {}, and the rest has the keys of {}. {} For that tool's keys and "
+        "{}: unknown option {}: it is a key of {}, and the rest has the keys of {}. {}For that tool's keys and "
         "defaults, set recipe_format: {}.",
         setting.place, in_quotes(setting.name), other->tool, version,
-        name != renamed.end() ? fmt::format("Did you mean '{}'?", name[1]) : "dpo_hpc --help lists the options.",
-        other->format));
+        option ? fmt::format("Did you mean '{}'? ", *option) : "", other->format));
   }
   std::vector<std::string_view> keys;
   if (dialect != nullptr) keys = keys_of(*dialect);
