@@ -1,9 +1,8 @@
 #include "tests/train/expectations.hpp"
 
-#include <gtest/gtest.h>
-
 #include <nlohmann/json.hpp>
 
+#include "io/files.hpp"
 #include "io/hdf5/file.hpp"
 #include "kernels/backend.hpp"
 #include "tests/support/files.hpp"
@@ -104,6 +103,30 @@ void expect_same_steps(const std::filesystem::path& run, const std::filesystem::
           << metric.first << " of step " << step + 1;
     }
   }
+}
+
+void expect_same_bits(const std::filesystem::path& run, const std::filesystem::path& other) {
+  for (const char* name : {"step", "loss", "grad_norm", "learning_rate", "num_tokens"}) {
+    EXPECT_EQ(series(run, name), series(other, name)) << name;
+  }
+  const char* weights = exists(other / "model.safetensors") ? "model.safetensors" : "adapter_model.safetensors";
+  EXPECT_TRUE(read_text(run / weights) == read_text(other / weights)) << weights;
+}
+
+testing::AssertionResult ended(const Outcome& outcome, int exit_code, const std::string& part) {
+  if (outcome.exit_code == exit_code && outcome.err.find(part) != std::string::npos) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "exit code " << outcome.exit_code << ", after:\n" << outcome.err;
+}
+
+std::vector<int> checkpoints_in(const std::filesystem::path& run) {
+  std::vector<int> steps;
+  std::error_code absent;
+  for (const auto& entry : std::filesystem::directory_iterator(run, absent)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with("checkpoint-") && !name.ends_with(".partial")) steps.push_back(std::stoi(name.substr(11)));
+  }
+  std::ranges::sort(steps);
+  return steps;
 }
 
 }  // namespace dpo::test

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <gtest/gtest.h>
+
 #include <filesystem>
 #include <string>
 #include <vector>
@@ -36,5 +38,12 @@ class Expectations {
 std::vector<double> series(const std::filesystem::path& run, const std::string& name);
 /// Expects that two runs logged the same steps, within the float32 tolerances.
 void expect_same_steps(const std::filesystem::path& run, const std::filesystem::path& other);
+/// Expects that they logged the same steps, and left the same weights, bit for bit.
+void expect_same_bits(const std::filesystem::path& run, const std::filesystem::path& other);
+
+/// Whether it ended with `exit_code` and said `part` on standard error.
+testing::AssertionResult ended(const Outcome& outcome, int exit_code, const std::string& part = "");
+/// The N of each `checkpoint-N`, in rising order.
+std::vector<int> checkpoints_in(const std::filesystem::path& run);
 
 }  // namespace dpo::test

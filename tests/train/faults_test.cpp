@@ -1,0 +1,155 @@
+// What a cluster does to a job: signals, kills, frozen ranks, full disks and wrong launchers.
+
+#include <csignal>
+#include <cstdlib>
+#include <random>
+#include <thread>
+
+#include "tests/train/expectations.hpp"
+
+namespace dpo::test {
+namespace {
+
+namespace fs = std::filesystem;
+using Clock = std::chrono::steady_clock;
+
+double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
+
+class Faults : public testing::Test {
+ protected:
+  [[nodiscard]] Words arguments(const Words& more) const {
+    return case_arguments("full-llama", Words{"--output_dir", run_} + more);
+  }
+  [[nodiscard]] Words endless(const Words& more = {}) const {
+    return arguments(Words{"--max_steps", "1000000", "--global_batch_size", "2"} + more);
+  }
+  [[nodiscard]] int newest() const {
+    const std::vector<int> steps = checkpoints_in(run_);
+    return steps.empty() ? 0 : steps.back();
+  }
+
+  /// Kills runs at seeded moments, starting each again until it finishes, until there have been `kills`.
+  void kill_loop(int kills, int ranks) const {
+    const Words options = {"--save_steps", "1", "--save_total_limit", "1", "--global_batch_size", "2", "--shuffle"};
+    const fs::path unbroken = scratch_ / "unbroken";
+    const Clock::time_point start = Clock::now();
+    ASSERT_TRUE(ended(run_case("full-llama", options + Words{"--output_dir", unbroken}, ranks), 0));
+    std::uniform_real_distribution<double> moment(0, seconds_since(start) / ranks);
+    std::mt19937 random(5);
+
+    for (int killed = 0, saved = 0;;) {
+      Running job(arguments(options), ranks, golden_dir());
+      if (killed < kills) {
+        if (ranks > 1) job.await("\n");  // which rank 0 prints once all have started
+        std::this_thread::sleep_for(std::chrono::duration<double>(moment(random)));
+        job.send(SIGKILL, ranks > 1 ? killed % ranks : Running::kLauncher);
+      }
+      const Outcome outcome = job.wait();
+      ASSERT_EQ(outcome.err.find("passed over"), std::string::npos) << outcome.err;
+      ASSERT_GE(newest(), saved) << "kill " << killed;
+      saved = newest();
+      if (saved > 0) {
+        ASSERT_GE(std::ssize(series(run_, "step")), saved);
+      }
+      if (outcome.exit_code != 0) {
+        ASSERT_TRUE(ended(outcome, ranks > 1 ? 128 + SIGKILL : -SIGKILL));
+        ++killed;
+        continue;
+      }
+      expect_same_bits(run_, unbroken);
+      if (killed == kills) return;
+      fs::remove_all(run_);
+      saved = 0;
+    }
+  }
+
+  Scratch scratch_;
+  fs::path run_ = scratch_ / "run";
+};
+
+int kills_asked_for() {
+  const char* count = std::getenv("DPO_HPC_KILLS");
+  return count != nullptr ? std::atoi(count) : 20;
+}
+
+TEST_F(Faults, KillsLoseNothing) { kill_loop(kills_asked_for(), 1); }
+TEST_F(Faults, KillsOfOneRankLoseNothing) { kill_loop(kills_asked_for() / 10, 2); }
+
+TEST_F(Faults, ASignalToAnyRankSavesAndExits75) {
+  struct Row {
+    int signal;
+    int target;
+    const char* name;
+  };
+  for (const Row& row :
+       {Row{SIGTERM, 1, "SIGTERM"}, Row{SIGINT, 0, "SIGINT"}, Row{SIGUSR1, Running::kLauncher, "SIGUSR1"}}) {
+    const int before = newest();
+    Running job(endless({"--save_strategy", "no"}), 2, golden_dir());
+    job.await("grad_norm");
+    ASSERT_TRUE(job.send(row.signal, row.target));
+    EXPECT_TRUE(ended(job.wait(), 75, std::string("stopped by ") + row.name));
+    EXPECT_GT(newest(), before);
+    EXPECT_EQ(series(run_, "step").back(), newest());
+    EXPECT_EQ(std::ssize(series(run_, "step")), newest());
+  }
+}
+
+TEST_F(Faults, ARunThatIsOutOfTimeStillGetsFurther) {
+  for (const int steps : {1, 2}) {
+    EXPECT_TRUE(ended(run_program(endless({"--max_time", "0.001"}), 1, golden_dir()), 75, "stopped by max_time"));
+    EXPECT_EQ(newest(), steps);
+  }
+  EXPECT_TRUE(ended(run_program(endless({"--max_time", "soon"}), 1, golden_dir()), 2, "11:30:00"));
+}
+
+TEST_F(Faults, AFullDiskLeavesTheLastCheckpoint) {
+  const Words options = arguments({"--save_steps", "1", "--save_total_limit", "1", "--stop_after_steps", "3"});
+  ASSERT_TRUE(ended(run_program(options, 1, golden_dir()), 75));
+  const std::string limit = std::to_string(fs::file_size(run_ / "checkpoint-3/shard-00000.h5") / 2);
+  const Outcome full = Running(options, 1, golden_dir(), {"prlimit", "--fsize=" + limit}).wait();
+  EXPECT_TRUE(ended(full, 1, "shard-00000.h5: cannot be written (File too large)"));
+  EXPECT_FALSE(fs::exists(run_ / "checkpoint-4.partial"));
+  ASSERT_TRUE(ended(run_program(options, 1, golden_dir()), 0, "resumed after step 3"));
+  Expectations("full-llama", Mode::cpu).check_steps(run_);
+}
+
+TEST_F(Faults, AFrozenRankIsNamed) {
+  for (const int frozen : {1, 0}) {
+    Running job(endless({"--watchdog_seconds", "1.5"}), 2, golden_dir());
+    job.await("grad_norm");
+    ASSERT_TRUE(job.send(SIGSTOP, frozen));
+    const Clock::time_point start = Clock::now();
+    const Outcome outcome = job.wait();
+    EXPECT_TRUE(ended(outcome, 1, "error: rank " + std::to_string(frozen) + " on "));
+    EXPECT_EQ(outcome.errors().size(), 1U);
+    EXPECT_LT(seconds_since(start), 30);
+  }
+}
+
+TEST_F(Faults, ALauncherThatMpiDoesNotKnowIsRefused) {
+  const Outcome outcome = Running(arguments({}), 1, golden_dir(), {"env", "SLURM_STEP_NUM_TASKS=4"}).wait();
+  EXPECT_TRUE(ended(outcome, 2, "started 4 tasks, but MPI sees 1"));
+  EXPECT_FALSE(fs::exists(run_));
+}
+
+TEST_F(Faults, AFolderThatRanksDoNotShareIsRefused) {
+  // Each rank starts in a folder of its own, so the relative output_dir is two folders.
+  for (const char* rank : {"0", "1"}) {
+    fs::create_directory(scratch_ / rank);
+    for (const char* name : {"cases", "data", "models"})
+      fs::create_symlink(golden_dir() / name, scratch_ / rank / name);
+  }
+  Running job(case_arguments("full-llama", {"--output_dir", "run"}), 2, scratch_.path(),
+              {"sh", "-c", R"(cd "$OMPI_COMM_WORLD_RANK" && exec "$0" "$@")"});
+  EXPECT_TRUE(ended(job.wait(), 2, "rank 1 does not see"));
+}
+
+TEST_F(Faults, OneCoreForTheHostOptimizerIsWarnedOf) {
+  if (std::thread::hardware_concurrency() < 2) GTEST_SKIP() << "needs a second core";
+  Running job(arguments({"--offload_optimizer", "--max_steps", "1"}), 1, golden_dir(),
+              {"taskset", "-c", std::to_string(sched_getcpu())});
+  EXPECT_TRUE(ended(job.wait(), 0, "--bind-to none"));
+}
+
+}  // namespace
+}  // namespace dpo::test
