@@ -41,14 +41,12 @@ saved_before=$(saved_work)
 cancelled=no
 "${launch[@]}" "$program" train --output_dir="$output_dir" "${options[@]}" &
 ranks=$!
-trap 'interrupted=yes; kill -USR1 "$ranks"' USR1
-trap 'interrupted=yes; cancelled=yes' TERM
-interrupted=yes
-while [[ $interrupted == yes ]]; do
-  interrupted=no
-  wait "$ranks"
-  status=$?
-done
+trap 'kill -USR1 "$ranks"' USR1
+trap 'cancelled=yes' TERM
+# A signal that interrupts `wait` can make bash lose the exit code, so it is called only once the ranks have ended.
+while kill -0 "$ranks" 2>/dev/null; do sleep 0.2; done
+wait "$ranks"
+status=$?
 
 # 75 means stopped with everything saved. After any other code, another try would end the same way.
 if ((status == 75)) && [[ $cancelled == no ]]; then

@@ -67,7 +67,10 @@ std::string manual_page() {
   for (const CommandSpec& command : commands()) page += entry(command.name, command.help);
   page += ".SH USAGE\n";
   std::istringstream usage{std::string(usage_text())};
-  for (std::string line; std::getline(usage, line);) page += line.empty() ? ".PP\n" : as_roff(line);
+  for (std::string line; std::getline(usage, line);) {
+    if (line.starts_with(' ')) page += ".br\n";  // an example
+    page += line.empty() ? ".PP\n" : as_roff(line);
+  }
   page += ".SH OPTIONS\nEach is shown with its default.\n";
   for (const OptionGroup& group : option_groups()) {
     page += ".SS " + as_roff(group.title);
