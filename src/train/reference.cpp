@@ -7,6 +7,7 @@
 
 #include "io/files.hpp"
 #include "mpi/stop.hpp"
+#include "mpi/watchdog.hpp"
 #include "src/config/checkpoint_options.hpp"
 #include "src/config/schedule.hpp"
 
@@ -59,7 +60,10 @@ void ReferencePass::complete(Engine& engine) {
   double last_saved = seconds_running();
   for (std::size_t done = 0; done < missing_.size(); ++done) {
     const Missing& batch = missing_[done];
-    const std::vector<PairResult> results = engine.score_reference({batch.pairs, batch.indices});
+    const std::vector<PairResult> results = [&] {
+      const Watchdog::Timed timed;
+      return engine.score_reference({batch.pairs, batch.indices});
+    }();
     for (std::size_t i = 0; i < results.size(); ++i) {
       cache_.add(batch.pairs[batch.indices[i]], {results[i].chosen.reference_logp, results[i].rejected.reference_logp});
     }
