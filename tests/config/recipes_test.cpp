@@ -222,6 +222,7 @@ TEST_F(Recipes, RefusesWhatWouldChangeTheResult) {
       {kMixture + "    wieght: 1", "", {"wieght is unknown"}},
       {R"({"zero_optimization": {"stage": 3}})", "", {"--deepspeed"}},
       {"distributed_type: FSDP", "", {"--accelerate_config"}},
+      {kTrl, "--deepspeed launcher", {"holds no settings"}, ""},
       {kTrl, "--deepspeed absent.json", {"absent.json"}},
       {kTrl, "--deepspeed launcher", {"launcher:1: optimizer.type 'Lamb'"}, R"({"optimizer": {"type": "Lamb"}})"},
       {kTrl, "--deepspeed launcher", {"OneCycle"}, R"({"scheduler": {"type": "OneCycle"}})"},

@@ -25,7 +25,9 @@ constexpr KeyList kInertInAccelerate =
 /// One of the two files, whose keys go into a recipe.
 class LauncherFile {
  public:
-  LauncherFile(Recipe& recipe, const Setting& source) : recipe_(recipe), keys_(read(source)) {}
+  LauncherFile(Recipe& recipe, const Setting& source) : recipe_(recipe), keys_(read(source)) {
+    if (keys_.settings().empty()) refuse(source, "names a file that holds no settings. Check it, or leave this out");
+  }
 
   void read_deepspeed(bool clips_at_one) {
     for (const char* block :
@@ -61,7 +63,7 @@ class LauncherFile {
     keys_.flatten("deepspeed_config");
     keys_.flatten("fsdp_config");
     const std::optional<Setting> kind = fixed("distributed_type");
-    const std::string type = kind ? lower_case(text_in(*kind)) : "no";
+    const std::string type = kind ? choice_in(*kind) : "no";
     if (type == "deepspeed") {
       deepspeed_block(clips_at_one);
     } else if (kind && type == "fsdp") {
@@ -72,7 +74,7 @@ class LauncherFile {
       refuse(*kind, fmt::format("{} is not supported. Use DEEPSPEED, FSDP or MULTI_GPU", in_quotes(text_in(*kind))));
     }
     if (const auto precision = fixed("mixed_precision")) {
-      const std::string name = lower_case(text_in(*precision));
+      const std::string name = choice_in(*precision);
       if (!is_listed("bf16 fp16 no false", name)) refuse(*precision, "must be bf16, fp16 or no. Correct it");
       if (name.ends_with("16")) recipe_.assume({{name, "true"}});
     }
@@ -109,8 +111,8 @@ class LauncherFile {
   void offload(std::string_view key, std::string_view option) {
     const std::optional<Setting> device = fixed(key);
     if (!device) return;
-    if (!is_listed("cpu nvme", text_in(*device))) refuse(*device, "must be cpu, nvme or none. Correct it");
-    if (text_in(*device) == "nvme") recipe_.notes.push_back(device->name + ": nvme is taken as host memory.");
+    if (!is_listed("cpu nvme", choice_in(*device))) refuse(*device, "must be cpu, nvme or none. Correct it");
+    if (choice_in(*device) == "nvme") recipe_.notes.push_back(device->name + ": nvme is taken as host memory.");
     recipe_.set(option, {"true"}, *device);
   }
 
@@ -184,7 +186,7 @@ class LauncherFile {
   void fsdp_block(const Setting& kind) {
     std::optional<Setting> strategy = fixed("fsdp_config.fsdp_sharding_strategy");
     if (!strategy) strategy = fixed("fsdp_config.fsdp_reshard_after_forward");
-    const std::string name = strategy ? lower_case(text_in(*strategy)) : "true";
+    const std::string name = strategy ? choice_in(*strategy) : "true";
     const char* stage = is_listed("true full_shard hybrid_shard 1 4", name)             ? "3"
                         : is_listed("false shard_grad_op hybrid_shard_zero2 2 5", name) ? "2"
                         : is_listed("no_shard 3", name)                                 ? "0"

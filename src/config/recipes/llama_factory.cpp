@@ -32,10 +32,10 @@ void read_adapter(Recipe& recipe) {
 
 void read_tuning(Recipe& recipe) {
   if (const auto kind = recipe.take("finetuning_type")) {
-    if (!is_listed("lora full", text_in(*kind))) {
+    if (!is_listed("lora full", choice_in(*kind))) {
       refuse(*kind, fmt::format("{} is not supported. Use lora or full", in_quotes(text_in(*kind))));
     }
-    recipe.set("use_peft", {text_in(*kind) == "lora" ? "true" : "false"}, *kind);
+    recipe.set("use_peft", {choice_in(*kind) == "lora" ? "true" : "false"}, *kind);
   }
   recipe.assume({{"use_peft", "true"}});
   read_lora_targets(recipe, "lora_target");
@@ -157,7 +157,7 @@ std::string read_v1(Recipe& recipe) {
 }
 
 std::string read_llama_factory(Recipe& recipe) {
-  if (const auto stage = recipe.take("stage"); stage && text_in(*stage) != "dpo") {
+  if (const auto stage = recipe.take("stage"); stage && choice_in(*stage) != "dpo") {
     refuse(*stage, fmt::format("is {}, and only preference training is done here. Use a recipe with stage: dpo",
                                in_quotes(text_in(*stage))));
   }

@@ -36,7 +36,7 @@ constexpr ChatFormat chatml(KeyList names, std::string_view default_system, bool
           .has_tools = has_tools};
 }
 
-// LLaMA-Factory tokenizes an answer by itself, which under SentencePiece gives it a leading space.
+// LLaMA-Factory tokenizes each turn by itself, which under SentencePiece gives it a leading space.
 constexpr auto kFormats = std::to_array<ChatFormat>({
     {"alpaca", "", "%", "### Instruction:\n%\n\n### Response:\n", "%$\n\n",
      "Below is an instruction that describes a task. Write a response that appropriately completes the request.\n\n"},
@@ -45,7 +45,7 @@ constexpr auto kFormats = std::to_array<ChatFormat>({
     {"empty", "", "%", "%", "%"},
     {"gemma gemma3", "^", "%\n\n", "<start_of_turn>user\n%<end_of_turn>\n<start_of_turn>model\n", "%<end_of_turn>\n",
      "", true},
-    {"llama2", "", "<<SYS>>\n%\n<</SYS>>\n\n", "^[INST] % [/INST]", " %$", "", true},
+    {"llama2", "", "<<SYS>>\n%\n<</SYS>>\n\n", "^ [INST] % [/INST]", " %$", "", true},
     {"llama3", "^", "<|start_header_id|>system<|end_header_id|>\n\n%<|eot_id|>",
      "<|start_header_id|>user<|end_header_id|>\n\n%<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
      "%<|eot_id|>"},
@@ -59,7 +59,7 @@ constexpr auto kFormats = std::to_array<ChatFormat>({
     chatml("qwen3", "", true, true),
     chatml("qwen3_nothink", "", true, false),
     chatml("smollm2", "You are a helpful AI assistant named SmolLM, trained by Hugging Face.", false, false),
-    {"zephyr", "", "<|system|>\n%$", "<|user|>\n%$<|assistant|>\n", "%$", "You are Zephyr, a helpful assistant."},
+    {"zephyr", "", "<|system|>\n%$", "<|user|>\n%$<|assistant|>\n", " %$", "You are Zephyr, a helpful assistant."},
 });
 
 constexpr std::string_view kToolsBefore =
@@ -127,7 +127,7 @@ std::string answer(const ChatFormat& format, const TemplateChoices& choices) {
 }  // namespace
 
 std::string llama_factory_template(const Setting& name, const TemplateChoices& choices) {
-  const std::string wanted = text_in(name);
+  const std::string wanted = choice_in(name);
   const auto* format = std::ranges::find_if(kFormats, [&](const auto& row) { return is_listed(row.names, wanted); });
   if (format == kFormats.end()) {
     for (const char* mark : {"_vl", "vision", "video", "audio", "omni", "llava", "mllama", "paligemma", "pixtral"}) {

@@ -56,6 +56,8 @@ std::string text_in(const Setting& setting) {
   return std::string(trimmed(setting.items.front()));
 }
 
+std::string choice_in(const Setting& setting) { return lower_case(text_in(setting)); }
+
 double number_in(const Setting& setting) {
   const std::optional<double> number = as_number(text_in(setting));
   if (!number) refuse(setting, fmt::format("must be a number, not {}. Correct it", in_quotes(text_in(setting))));

@@ -21,6 +21,8 @@ bool has_value(const Setting& setting);
 
 /// These throw InputError, with the setting's place, for a value of another kind.
 std::string text_in(const Setting& setting);
+/// In lower case, to be compared with names.
+std::string choice_in(const Setting& setting);
 double number_in(const Setting& setting);
 bool switch_in(const Setting& setting);
 /// The items of a list, or of text such as "a,b".
