@@ -17,6 +17,7 @@ weight_decay: 0.0
 max_grad_norm: 1000.0
 beta: 0.1
 loss_type: sigmoid
+adam_epsilon: 1.0e-06
 use_peft: true
 lora_r: 4
 lora_alpha: 8
