@@ -53,8 +53,7 @@ struct Outcome {
 Outcome run(Pairs pairs, const Objective& objective) {
   static const auto backend = make_portable_backend(1);
   Outcome outcome{.slopes = std::vector<float>(pairs.back().rejected.end)};
-  const auto bytes = static_cast<std::int64_t>(pairs.size() * sizeof(PairState));
-  backend->preference_loss(Tensor::dense(pairs.data(), DType::uint8, bytes),
+  backend->preference_loss(Tensor::dense(pairs.data(), DType::uint8, std::ssize(pairs), sizeof(PairState)),
                            Tensor::dense(outcome.slopes.data(), DType::float32, std::ssize(outcome.slopes)), objective,
                            1);
   for (const PairState& pair : pairs) outcome.loss += pair.loss;
