@@ -8,6 +8,19 @@
 
 namespace dpo::portable {
 
+// One binary serves every x86-64, so the inner loops come in two widths. Clang cannot clone a template.
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__CUDACC__)
+#define DPO_WIDEST_VECTORS __attribute__((target_clones("avx2", "default"), flatten))
+#else
+#define DPO_WIDEST_VECTORS
+#endif
+
+/// `formula` is a copy that no store can alias, so that the loop vectorizes.
+template <typename Formula, typename... Row>
+DPO_WIDEST_VECTORS void sweep(const Formula formula, std::int64_t begin, std::int64_t end, Row... row) {
+  for (std::int64_t index = begin; index < end; ++index) formula(row..., index);
+}
+
 /// Runs formulas as Kokkos kernels on the host.
 struct Launcher {
   static constexpr int kWidth = 1;  // the compiler vectorizes the loop over columns
@@ -26,19 +39,13 @@ struct Launcher {
   template <typename Formula>
   void each(const char* label, std::int64_t count, const Formula& formula, Stream /*stream*/ = Stream::compute) const {
     constexpr std::int64_t kRun = 4096;
-    tasks(label, ceil_div(count, kRun), kRun, [=](std::int64_t run) {
-      const Formula local = formula;  // a copy that no store can alias, so that the loop vectorizes
-      const std::int64_t end = std::min(count, (run + 1) * kRun);
-      for (std::int64_t index = run * kRun; index < end; ++index) local(index);
-    });
+    tasks(label, ceil_div(count, kRun), kRun,
+          [=](std::int64_t run) { sweep(formula, run * kRun, std::min(count, (run + 1) * kRun)); });
   }
 
   template <typename Formula>
   void grid(const char* label, std::int64_t rows, std::int64_t columns, const Formula& formula) const {
-    tasks(label, rows, columns, [=](std::int64_t row) {
-      const Formula local = formula;
-      for (std::int64_t column = 0; column < columns; ++column) local(row, column);
-    });
+    tasks(label, rows, columns, [=](std::int64_t row) { sweep(formula, 0, columns, row); });
   }
 };
 

@@ -14,7 +14,7 @@ constexpr std::int64_t kMiB = std::int64_t{1} << 20;
 // What a rank takes outside its arenas, measured on an H100 with CUDA 13.
 constexpr std::int64_t kCudaBytes = 800 * kMiB;  // the context, kernels and cuBLASLt's workspace
 constexpr std::int64_t kNcclBytes = 400 * kMiB;
-constexpr std::int64_t kGpuProcessBytes = 900 * kMiB;
+constexpr std::int64_t kGpuProcessBytes = 750 * kMiB;
 constexpr std::int64_t kCpuProcessBytes = 150 * kMiB;
 
 /// 128-row tiles of this many tokens fill an H100's 132 multiprocessors a whole number of times.

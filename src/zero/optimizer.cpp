@@ -6,7 +6,8 @@
 namespace dpo {
 namespace {
 
-constexpr std::int64_t kStageElements = std::int64_t{1} << 24;
+// Memory bandwidth limits a host update, and stages this small stay in the cache.
+constexpr std::int64_t kStageElements = std::int64_t{1} << 21;
 
 AdamStep adam_step(const AdamSettings& adam, const Update& update, std::int64_t step) {
   const auto single = [](double value) { return static_cast<float>(value); };

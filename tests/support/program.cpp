@@ -41,8 +41,13 @@ Words Outcome::errors() const {
 
 Running::Running(const Words& arguments, int ranks, const std::filesystem::path& working_dir, const Words& wrapper) {
   // The settings skip the search for a network, which takes longer than most of these runs.
-  Words command = {"env", "XDG_CACHE_HOME=" + scratch_.path().string(), "TMPDIR=" + scratch_.path().string(),
-                   "OMPI_MCA_pml=ob1", "OMPI_MCA_odls_base_sigkill_timeout=0"};
+  Words command = {"env",
+                   "XDG_CACHE_HOME=" + scratch_.path().string(),
+                   "TMPDIR=" + scratch_.path().string(),
+                   "OMPI_MCA_pml=ob1",
+                   "OMP_WAIT_POLICY=passive",
+                   "OPENBLAS_NUM_THREADS=1",
+                   "OMPI_MCA_odls_base_sigkill_timeout=0"};
   if (ranks > 1) {
     command = command + Words{"mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none",
                               "-np",    std::to_string(ranks)};

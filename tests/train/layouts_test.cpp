@@ -130,7 +130,7 @@ TEST(Layout, SeveralChunksInAWaveEqualOne) {
 
 TEST(Plan, ARefusalComesFirstAndItsAdviceFits) {
   const Scratch scratch;
-  const Words capped = {"--gpu_memory_gib", "0.017", "--output_dir", scratch / "run", "--max_steps", "1"};
+  const Words capped = {"--gpu_memory_gib", "0.012", "--output_dir", scratch / "run", "--max_steps", "1"};
   const Outcome refused =
       run_case("full-llama", capped + Words{"--offload_optimizer", "false", "--gradient_checkpointing", "auto"});
   ASSERT_EQ(refused.exit_code, 2) << refused.err;
