@@ -15,6 +15,7 @@ constexpr std::int64_t kMiB = std::int64_t{1} << 20;
 constexpr std::int64_t kCudaBytes = 800 * kMiB;  // the context, kernels and cuBLASLt's workspace
 constexpr std::int64_t kNcclBytes = 400 * kMiB;
 constexpr std::int64_t kGpuProcessBytes = 750 * kMiB;
+constexpr std::int64_t kNcclHostBytes = 320 * kMiB;
 constexpr std::int64_t kCpuProcessBytes = 150 * kMiB;
 
 /// 128-row tiles of this many tokens fill an H100's 132 multiprocessors a whole number of times.
@@ -154,7 +155,8 @@ class Search {
     const Footprint& bytes = arena.footprint();
     const bool is_gpu = hardware_.is_gpu;
     const std::int64_t on_host = bytes.of(Memory::pinned) + bytes.of(Memory::host) +
-                                 (is_gpu ? kGpuProcessBytes : kCpuProcessBytes + bytes.of(Memory::device));
+                                 (is_gpu ? kGpuProcessBytes + (hardware_.ranks > 1 ? kNcclHostBytes : 0)
+                                         : kCpuProcessBytes + bytes.of(Memory::device));
     Phase phase{layout, bytes,
                 bytes.of(Memory::device) + (!is_gpu ? 0 : kCudaBytes + (hardware_.ranks > 1 ? kNcclBytes : 0)),
                 on_host * hardware_.ranks_in_node, step_seconds(job_, units_, layout, workload_, hardware_)};

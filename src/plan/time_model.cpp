@@ -13,7 +13,7 @@ struct Speeds {
 };
 
 Speeds speeds_of(const Hardware& hardware) {
-  const double host_updates = std::min(0.55e9 * hardware.threads, 3.7e9);
+  const double host_updates = std::min(0.3e9 * hardware.threads, 2.5e9);  // with the copies beside it
   if (!hardware.is_gpu) return {60e9 * hardware.threads, 4e9, 10e9, 3e9, 1e9, host_updates};
   if (hardware.capability >= 90) return {700e12, 2.8e12, 39e9, 300e9, 50e9, host_updates};
   if (hardware.capability == 80) return {260e12, 1.5e12, 24e9, 200e9, 25e9, host_updates};

@@ -6,7 +6,6 @@
 namespace dpo {
 namespace {
 
-// Memory bandwidth limits a host update, and stages this small stay in the cache.
 constexpr std::int64_t kStageElements = std::int64_t{1} << 21;
 
 AdamStep adam_step(const AdamSettings& adam, const Update& update, std::int64_t step) {

@@ -125,7 +125,13 @@ Results gates(Workbench& bench) {
                out = bench.values(kTokens, kMlp, kMargin);
   bench.on.swiglu(out, gate_up);
   bench.on.swiglu_backward(gate_up, bench.values(kTokens, kMlp));
-  return {out, gate_up};
+  const Tensor gelu_in = bench.random(bench.type, kTokens, 2 * kMlp, kMargin, 5),
+               gelu_out = bench.values(kTokens, kMlp);
+  bench.on.geglu(gelu_out, gelu_in);
+  bench.on.geglu_backward(gelu_in, bench.values(kTokens, kMlp));
+  const Tensor sum = bench.values(kTokens, kWidth, kMargin);
+  bench.on.scale_add(sum, 1.5F, bench.values(kTokens, kWidth), sum);
+  return {out, gate_up, gelu_out, gelu_in, sum};
 }
 
 Results updates(Workbench& bench) {
