@@ -35,6 +35,8 @@ dpo_test(model_test model dpo_model)
 dpo_test(run_test run dpo_run)
 dpo_test(train_test train dpo_hdf5 dpo_cuda)
 add_dependencies(train_test dpo_hpc)
+dpo_test(report_test report dpo_hdf5 HDF5::HDF5)
+add_dependencies(report_test dpo_hpc)
 dpo_test(cluster_test cluster dpo_config)
 add_dependencies(cluster_test dpo_hpc)
 

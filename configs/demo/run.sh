@@ -4,6 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 program=${1:-build/dpo_hpc}
 config=configs/demo/run.yaml
+run=runs/demo
 
 # The messages show as they come, and tell a Hub that is out of reach from any other refusal.
 log=$(mktemp)
@@ -14,6 +15,7 @@ rm "$log"
 if ((status != 0)); then
   grep -qE 'cannot be reached|denies access|does not answer like a Hub' <<<"$messages" || exit "$status"
   config=configs/demo/tiny.yaml
+  run=runs/demo-tiny
   echo "demo: the model is not cached and the Hub is out of reach, so the bundled tiny model is trained instead." >&2
 fi
 
@@ -31,4 +33,13 @@ fi
 command+=("${@:2}")
 
 echo "${command[*]}" >&2
-exec "${command[@]}"
+"${command[@]}"
+
+previous=
+for word in "${@:2}"; do
+  [[ $previous != --output[_-]dir ]] || run=$word
+  [[ $word != --output[_-]dir=* ]] || run=${word#*=}
+  previous=$word
+done
+echo >&2
+exec "$program" report "$run"

@@ -200,17 +200,18 @@ Verdict mislabelled_pairs(const RunLog& run) {
   if (!(accuracy >= 0.75) || run.median_margin < 0.05) return {};
   std::vector<std::string> lines;
   for (const WorstPair& pair : run.worst_pairs) {
-    if (pair.margin > -std::max(0.25, 0.25 * run.median_margin)) continue;
+    // Each visit teaches the model the label, right or wrong.
+    const bool resists = pair.visits > 1 && pair.margin < 0.1 * run.median_margin && run.median_margin > 0.5;
+    if (!resists && pair.margin > -std::max(0.25, 0.25 * run.median_margin)) continue;
     lines.push_back(fmt::format("{} (margin {:.3g})", run.place(pair.file, pair.line), pair.margin));
   }
   if (lines.empty()) return {};
-  return Finding{
-      "mislabelled_pairs", "Some pairs may be mislabelled",
-      fmt::format("The model ranks {:.0f}% of pairs as labelled, with a median margin of {:.3g}, yet prefers "
-                  "the rejected answer in these rows: {}.",
-                  100 * accuracy, run.median_margin, some_of(lines)),
-      "Read them on the page, and swap or remove the wrong ones. If there are many, use loss_type: robust "
-      "with label_smoothing: 0.1."};
+  return Finding{"mislabelled_pairs", "Some pairs may be mislabelled",
+                 fmt::format("The model ranks {:.0f}% of pairs as labelled, with a median margin of {:.3g}, yet does "
+                             "not favour the chosen answer in these rows: {}.",
+                             100 * accuracy, run.median_margin, some_of(lines)),
+                 "Read them on the page, and swap or remove the wrong ones. If there are many, use loss_type: robust "
+                 "with label_smoothing: 0.1."};
 }
 
 /// Where the ranks' time went.

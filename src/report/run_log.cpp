@@ -154,7 +154,7 @@ void read_metrics(RunLog& run, const fs::path& path) {
   for (const auto& [name, shape] : file.group("ranks")) {
     if (name != "step" && shape.rows > 0 && shape.columns > 0) run.ranks[name] = read_table(file, name, shape, steps);
   }
-  run.late_pairs = read_pairs(file, last_quarter(steps).front(), steps.back());
+  run.late_pairs = read_pairs(file, steps[steps.size() / 2], steps.back());
   run.spikes = find_spikes(run.train);
   if (!run.spikes.empty()) run.spike_pairs = read_pairs(file, run.spikes.front().step, run.spikes.front().step);
 }
@@ -202,6 +202,7 @@ RunLog::RunLog(const std::string& path) : name(path) {
     throw InputError(fmt::format("{}: {}. Name a run's output_dir.", path,
                                  fs::exists(path, unreadable) ? "holds no metrics.h5" : "does not exist"));
   }
+  if (!options) is_finished = train.last("step") == facts.last("total_steps");
   if (is_in_place && is_file(folder / kWorstPairsFile)) read_worst_pairs(*this, folder / kWorstPairsFile);
 }
 

@@ -53,7 +53,7 @@ struct RunLog {
   bool is_finished = false;
   Records facts, train, eval;
   Records grad_norms;  ///< averaged over spans of steps
-  Records late_pairs;  ///< from the last quarter of the steps
+  Records late_pairs;  ///< from the second half of the steps
   std::map<std::string, RankTable, std::less<>> ranks;
   std::vector<Spike> spikes;  ///< the highest first
   Records spike_pairs;        ///< of the highest

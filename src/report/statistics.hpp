@@ -19,8 +19,11 @@ inline double mean(std::span<const double> values) {
 }
 
 inline double total(std::span<const double> values) {
-  const auto count = std::ranges::count_if(values, [](double value) { return std::isfinite(value); });
-  return mean(values) * static_cast<double>(count);
+  double sum = NAN;
+  for (const double value : values) {
+    if (std::isfinite(value)) sum = std::isnan(sum) ? value : sum + value;
+  }
+  return sum;
 }
 
 inline double highest(std::span<const double> values) {

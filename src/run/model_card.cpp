@@ -105,6 +105,7 @@ bool write_model_card(const TrainedModel& model, std::span<const std::pair<std::
     if (has("loss") || has("rewards/") || has("logps/") || has("epoch"))
       table += fmt::format("| `{}` | {:.4g} |\n", name, value);
   }
+  const char* which = options.load_best_model_at_end ? "\nThe weights are those of the best evaluation." : "";
   write_atomically(file, fmt::format(R"(---
 {}---
 {}
@@ -123,7 +124,7 @@ In this folder:
 
 ## Final metrics
 
-Of the last step, and of the last evaluation (`eval_`) if there was one. `metrics.h5` has every step.
+Of the last step, and of the last evaluation (`eval_`) if there was one. `metrics.h5` has every step.{}
 
 | Metric | Value |
 |---|---|
@@ -138,7 +139,7 @@ Of the last step, and of the last evaluation (`eval_`) if there was one. `metric
                                      metadata(model), kMark, file.parent_path().filename().string(),
                                      model.adapter_rank > 0 ? "A LoRA adapter for" : "All weights of",
                                      options.model_name_or_path, model.pairs, fmt::join(data_names(options), "`, `"),
-                                     serving(model, "."), table, chief_options(options)));
+                                     serving(model, "."), which, table, chief_options(options)));
   return true;
 }
 

@@ -87,7 +87,8 @@ function drawLines(plot, label, curves, yAxis = {}) {
     title: ([item]) => `step ${item.parsed.x}`,
     label: (item) => `${item.dataset.label}: ${figure(item.parsed.y)}`,
   };
-  const legend = { display: curves.length > 1 && curves.length <= 12, labels: { boxWidth: 16, boxHeight: 0 } };
+  const labels = { boxWidth: 16, boxHeight: 0, filter: (item) => !curves[item.datasetIndex].dashed };
+  const legend = { display: curves.length > 1 && curves.length <= 12, labels };
   drawChart(plot, label, datasets, { ticks: { callback: figure, maxTicksLimit: 7 }, ...yAxis }, {
     interaction: { mode: "nearest", axis: "x", intersect: false },
     plugins: { legend, tooltip: { callbacks } },
@@ -96,9 +97,9 @@ function drawLines(plot, label, curves, yAxis = {}) {
 
 /** `map.cells` is [span][row]. `caption` tells the scale, or the cell under the pointer. */
 function drawMap(plot, caption, label, map, unit) {
-  const values = map.cells.flat().filter((value) => value !== null).sort((a, b) => a - b);
-  // One slow step, such as the first, would otherwise leave all the others blank.
-  const top = values[Math.floor(0.98 * (values.length - 1))] || values.at(-1) || 1;
+  const highest = map.cells.map((column) => Math.max(...column)).sort((a, b) => a - b);
+  // One slow step, such as the first, would otherwise leave all the others blank. One slow rank should.
+  const top = highest[Math.floor(0.95 * (highest.length - 1))] || highest.at(-1) || 1;
   const [cold, hot] = ["--cold", "--hot"].map((name) => themed(name).split(" ").map(Number));
   const shade = (value) => `rgb(${cold.map((from, i) => from + (hot[i] - from) * Math.min(1, value / top))})`;
   const start = (span) => map.steps[span - 1] ?? Math.max(0, 2 * map.steps[0] - (map.steps[1] ?? map.steps[0] + 1));
@@ -137,7 +138,7 @@ function drawMap(plot, caption, label, map, unit) {
     afterBuildTicks: (axis) => (axis.ticks = map.rows.flatMap((_, value) => (value % every ? [] : [{ value }]))),
     ticks: { callback: (row) => map.rows[row] },
   };
-  // The height of a row is at least a pixel, or a slow rank could vanish.
+  // In a row of under two pixels, a slow rank could vanish.
   plot.style.height = `${Math.max(220, 2 * map.rows.length + 40)}px`;
   drawChart(plot, label, [], yAxis, { plugins: { legend: { display: false } } }, [cells]);
 }

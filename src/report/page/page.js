@@ -49,18 +49,20 @@ function addSummaries() {
 
 /** One run's curves differ by colour. Several runs do, and their curves by the kind of line. */
 function addLines(grid, title, curvesOf, yAxis) {
+  const styled = (curve, index) =>
+    runs.length === 1
+      ? { ...curve, color: color(curve.second ? 1 : 0) }
+      : { ...curve, color: color(index), dashed: curve.second && curve.label, label: `${names[index]} ${curve.label}` };
   const curves = runs.flatMap((run, index) =>
     curvesOf(run)
       .filter((curve) => curve.values?.some((value) => value !== null))
       .filter((curve) => runs.length === 1 || !curve.alone)
-      .map((curve) =>
-        runs.length === 1
-          ? { ...curve, color: color(curve.second ? 1 : 0) }
-          : { ...curve, color: color(index), dashed: curve.second, label: `${names[index]} ${curve.label}` },
-      ),
+      .map((curve) => styled(curve, index)),
   );
   if (curves.length === 0) return;
-  drawLines(add(add(grid, "div", "card", element("h3", "", title)), "div", "plot"), title, curves, yAxis);
+  const dashed = curves.find((curve) => curve.dashed)?.dashed;
+  const card = add(grid, "div", "card", element("h3", "", title, dashed ? ` (${dashed} dashed)` : ""));
+  drawLines(add(card, "div", "plot"), title, curves, yAxis);
 }
 
 const series = (group, name, label, more) => ({ label, steps: group.step, values: group[name], ...more });

@@ -1,0 +1,130 @@
+#include "io/hdf5/file.hpp"
+#include "tests/report/runs.hpp"
+
+namespace dpo::test {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+
+Words kinds_of(const Json& report) {
+  Words kinds;
+  for (const Json& finding : report["findings"]) kinds.push_back(finding["kind"]);
+  return kinds;
+}
+
+void expect_finding(const Json& report, const std::string& kind, const std::string& evidence,
+                    const std::string& advice) {
+  for (const Json& finding : report["findings"]) {
+    if (finding["kind"] != kind) continue;
+    EXPECT_THAT(finding["evidence"].get<std::string>(), HasSubstr(evidence));
+    EXPECT_THAT(finding["advice"].get<std::string>(), HasSubstr(advice));
+    return;
+  }
+  ADD_FAILURE() << "no " << kind << " in " << report.dump(1);
+}
+
+struct Fault {
+  std::string kind;
+  Answers answers;
+  Words options;
+  std::string evidence, advice;
+};
+void PrintTo(const Fault& fault, std::ostream* out) { *out << fault.kind; }
+
+std::array<std::string, 2> nearly_equal(int /*row*/) {
+  return {" Tell me if you want more detail. Yes", " Tell me if you want more detail. No"};
+}
+
+std::array<std::string, 2> padded(int row) {
+  std::string longer = " Yes.";
+  for (int i = 0; i <= row % 6; ++i) longer += " And more.";
+  return {longer, " Yes."};
+}
+
+class Provoked : public Runs, public ::testing::WithParamInterface<Fault> {};
+
+TEST_P(Provoked, InARealRun) {
+  const Fault& fault = GetParam();
+  write_pairs("pairs.jsonl", 48, fault.answers);
+  write_pairs("rude.jsonl", 8, rude);
+  train("run", fault.options);
+  expect_finding(report_json("run"), fault.kind, fault.evidence, fault.advice);
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Findings, Provoked,
+    ::testing::Values(
+        Fault{"likelihoods_falling", nearly_equal, {"--learning_rate", "2e-3", "--beta", "0.01"}, "nats", "now 0.002"},
+        Fault{"length_bias", padded, {}, "the longer answer wins", "ld_alpha"},
+        Fault{"overfitting", polite, {"--eval_dataset_name", "rude.jsonl"}, "to 0.000 at step 12", "num_train_epochs"},
+        Fault{"nothing_learned",
+              polite,
+              {"--learning_rate", "1e-9", "--max_steps", "6"},
+              "0.6931",
+              "Raise learning_rate"},
+        Fault{"loss_spike",
+              [](int row) { return row == 41 || row == 42 ? rude(row) : polite(row); },
+              {"--beta", "0.5"},
+              "line 42 (loss",
+              "max_grad_norm"},
+        Fault{
+            "reference_offset", polite, {"--ref_quantization", "nf4", "--max_steps", "1"}, "ln 2", "ref_quantization"},
+        Fault{"text_cut", polite, {"--max_length", "16", "--max_steps", "1"}, "Of 48 pairs", "max_length (now 16)"},
+        Fault{"mislabelled_pairs",
+              [](int row) { return row == 37 ? rude(row) : polite(row); },
+              {},
+              "rows: line 38 (",
+              "robust"}),
+    ::testing::PrintToStringParamName());
+
+using Findings = Runs;
+
+TEST_F(Findings, AHealthyRunHasNone) {
+  write_pairs("pairs.jsonl", 48, polite);
+  write_pairs("held_out.jsonl", 8, polite);
+  train("run", {"--eval_dataset_name", "held_out.jsonl", "--eval_on_start", "--num_train_epochs", "2"}, 2);
+  const Json json = report_json("run");
+  EXPECT_THAT(kinds_of(json), ElementsAre()) << json.dump(1);
+  EXPECT_EQ(json["summary"]["ranks"], 2);
+  EXPECT_EQ(json["summary"]["eval_rewards/accuracies"], 1);
+  EXPECT_THAT(report({"run"}).out, HasSubstr("No findings."));
+}
+
+/// A machine cannot be made slow on demand, so these logs are written here.
+TEST_F(Findings, NameWhereTheTimeWent) {
+  constexpr std::size_t kSteps = 20, kRanks = 4;
+  using Seconds = std::map<std::string, std::array<double, kRanks>>;
+  struct Case {
+    Seconds seconds;
+    std::string kind, evidence, advice;
+  };
+  const std::vector<Case> cases = {
+      {{{"compute", {1, 1, 1.05, 1}}, {"collective_wait", {0.1, 0.1, 0.05, 0.1}}}, "", "", ""},
+      {{{"compute", {0.001, 0.001, 0.002, 0.001}}, {"collective_wait", {0.01, 0.01, 0.009, 0.01}}}, "", "", ""},
+      {{{"compute", {1, 1, 2, 1}}, {"collective_wait", {1, 1, 0, 1}}}, "slow_rank", "Rank 2 works for 2 s", "doctor"},
+      {{{"compute", {1, 1, 1, NAN}}, {"collective_wait", {1, 1, 1, NAN}}}, "collective_wait", "50%", "zero_stage"},
+      {{{"compute", {1, 1, 1, 1}}, {"copy_wait", {3, 3, 3, 3}}}, "copy_wait", "75%", "offload_param"},
+      {{{"compute", {3, 3, 3, 3}}, {"optimizer", {2, 2, 2, 2}}}, "host_optimizer", "40%", "offload_optimizer"},
+  };
+  for (const Case& c : cases) {
+    Hdf5Writer log(scratch_ / "metrics.h5");
+    log.set_attribute("format_version", 1);
+    std::vector<double> steps, losses;
+    for (std::size_t step = 1; step <= kSteps; ++step) steps.push_back(step), losses.push_back(0.7 - 0.02 * step);
+    log.write("/train/step", steps);
+    log.write("/train/loss", losses);
+    for (const auto& part : c.seconds) {
+      std::vector<double> table;
+      for (std::size_t cell = 0; cell < kSteps * kRanks; ++cell) table.push_back(part.second[cell % kRanks]);
+      log.write("/ranks/" + part.first, table, kRanks);
+    }
+    log.commit();
+    const Json json = report_json("metrics.h5");
+    EXPECT_EQ(kinds_of(json), c.kind.empty() ? Words() : Words{c.kind});
+    if (!c.kind.empty()) expect_finding(json, c.kind, c.evidence, c.advice);
+  }
+}
+
+}  // namespace
+}  // namespace dpo::test
