@@ -177,7 +177,7 @@ TEST_F(Report, HoldsDataAsTextAndDrawsInChromium) {
   const std::string name = "<b>two";
   train("one", {"--max_steps", "4"});
   train(name, {"--max_steps", "4", "--beta", "0.25"});
-  report({"one", name, "--to", "pages/both.html"});
+  ASSERT_EQ(report({"one", name, "--to", "pages/both.html"}).exit_code, 0);
   const std::string page = read_text(scratch_ / "pages/both.html");
   EXPECT_THAT(page, AllOf(Not(HasSubstr("<img")), Not(HasSubstr(name))));
   const Json data = Json::parse(between(page, "application/json\">", "</script>"));
