@@ -91,6 +91,7 @@ Base open_base(const Call& call, const Trained& trained) {
 
   Setup setup(call.world, options, true);
   Job job = setup.job(Hardware(), false);
+  job.policy.attach(read_adapter(trained_adapter_in(trained.folder), job.policy.architecture));
   const WeightSource weights = setup.open(job).policy.base;
   Base base{job.policy, weights};
   if (flags.original_base && base.model.format != Format::dense) {
@@ -103,7 +104,6 @@ Base open_base(const Call& call, const Trained& trained) {
         "{}: has changed since the adapter was trained. Name the model to merge into in --model_name_or_path.",
         options.model_name_or_path));
   }
-  base.model.adapter = read_adapter(trained_adapter_in(trained.folder), base.model.architecture);
   if (flags.merge && base.model.format != Format::dense) {
     call.say("note: the adapter is merged into the quantized weights that it was trained on, expanded again");
   }
@@ -139,19 +139,25 @@ void export_run(const Call& call) {
   const bool is_adapter = has_adapter && !flags.merge;
   fs::path model_folder = trained.folder;
   DType source_type = has_adapter ? DType::float32 : read_architecture(model_folder).stored_type;
+  bool is_untied = false;
   if (has_adapter && flags.merge) {
     const Base base = open_base(call, trained);
     trained.weights = merged(cluster, base.model, base.weights, trained.weights);
     model_folder = base.model.folder;
     source_type = base.model.source_type;
+    is_untied = base.model.is_untied;
   } else if (trained_adapter_in(trained.folder) != trained.folder) {
     trained.weights = stacked_weights(open_base(call, trained).model, trained.weights, cluster.host);
+  } else if (has_adapter && read_json_object(trained.folder / kAdapterConfig).value("ensure_weight_tying", false)) {
+    trained.weights = with_tied_head(trained.weights);
   } else if (flags.merge) {
     call.say("note: this run trained all weights, so there is no adapter to merge");
   }
   if (flags.as_qwen2) {
     if (is_adapter) throw InputError("--as_qwen2: writes a whole model, and this run trained an adapter. Add --merge.");
-    trained.weights = weights_as_qwen2(read_architecture(model_folder), trained.weights);
+    Architecture model = read_architecture(model_folder);
+    model.tied_head &= !is_untied;
+    trained.weights = weights_as_qwen2(model, trained.weights);
   }
   if (fs::exists(flags.to) && fs::equivalent(flags.to, model_folder)) {
     throw InputError(fmt::format("{}: is the model that is merged into. Choose another folder for --to.", flags.to));
@@ -159,7 +165,8 @@ void export_run(const Call& call) {
 
   const DType type = export_type(flags, export_type(trained.identity.options, source_type));
   clear_destination(flags.to);
-  if (!is_adapter) write_companions(flags.to, model_folder, trained.folder, {.weights_type = type});
+  if (!is_adapter)
+    write_companions(flags.to, model_folder, trained.folder, {.weights_type = type, .is_untied = is_untied});
   copy_companions(flags.to, trained.folder, is_adapter);
   if (flags.as_qwen2) respell_as_qwen2(flags.to);
   write_weights(trained.weights, cluster.host, flags.to, is_adapter, type);

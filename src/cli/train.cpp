@@ -35,6 +35,7 @@ void write_settings(const fs::path& folder, const Assignment& assignment, const 
   const Options& options = assignment.options;
   const ModelSpec& policy = assignment.job.policy;
   Companions companions{policy.adapter.has_value(), result_type(assignment), training.end_token};
+  companions.is_untied = policy.is_untied;
   if (!options.chat_template.empty()) companions.chat_template = ChatTemplate::named(options.chat_template).source();
   write_companions(folder, policy.folder, tokenizer, companions);
   if (policy.adapter) write_adapter_settings(folder, policy, options.model_name_or_path);
@@ -129,7 +130,9 @@ void describe_result(const Call& call, const Cluster& cluster, const Assignment&
     options.model_name_or_path = merged->base.name;
     options.model_revision = merged->base.revision;
     model.adapter_rank += merged->settings.rank;
+    model.has_copies = !merged->settings.copies.empty();
   }
+  model.has_copies |= adapter && !adapter->copies.empty();
   call.world.on_leader([&] {
     if (!write_model_card(model, metrics))
       call.say("note: README.md is not this program's, so no model card replaces it.");

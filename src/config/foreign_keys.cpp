@@ -54,7 +54,7 @@ std::span<const std::string_view> inert_keys() { return kInertKeys; }
 
 std::span<const UnsupportedKey> unsupported_keys() {
   constexpr std::string_view kAdamW = "Remove it: the optimizer is AdamW, with float32 state";
-  constexpr std::string_view kLoraOnly = "Remove it: only LoRA on the layers in lora_target_modules is trained";
+  constexpr std::string_view kLoraOnly = "Remove it: only plain LoRA and lora_modules_to_save are trained";
   constexpr std::string_view kOrder = "Remove it: pairs come in a seeded order, or in file order with shuffle: false";
   constexpr std::string_view kLoading = "Use dtype, model_revision, load_in_4bit, load_in_8bit and ref_quantization";
   static const std::vector<UnsupportedKey> keys = {
@@ -73,7 +73,6 @@ std::span<const UnsupportedKey> unsupported_keys() {
       {"ref_model_init_kwargs", {}, kLoading},
       {"llm_int8_skip_modules", {}, "Remove it: every linear layer but the head is quantized"},
       {"use_dora", {"false"}, kLoraOnly},
-      {"lora_modules_to_save", {}, kLoraOnly},
       {"lora_target_parameters", {}, kLoraOnly},
       {"lora_task_type", {"causal_lm"}, "Use CAUSAL_LM"},
       {"dataloader_drop_last", {"false"}, "Remove it: a short last step is trained, and divides by its own count"},

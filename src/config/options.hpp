@@ -76,6 +76,7 @@ struct Options {
   double lora_alpha = 32;
   double lora_dropout = 0.05;
   std::vector<std::string> lora_target_modules;
+  std::vector<std::string> lora_modules_to_save;
   bool use_rslora = false;
   bool disable_dropout = true;
   std::string adapter_name_or_path;

@@ -47,6 +47,7 @@ constexpr auto kAcceptedKeys = std::to_array<std::string_view>({"auto_mapping",
                                                                 "lora_alpha",
                                                                 "lora_dropout",
                                                                 "megatron_core",
+                                                                "modules_to_save",
                                                                 "peft_type",
                                                                 "peft_version",
                                                                 "qalora_group_size",
@@ -72,6 +73,8 @@ Names short_names(const TensorNames& names, std::span<const std::string_view> pr
   }
   return found;
 }
+
+std::string last_part(std::string_view module) { return std::string(module.substr(module.rfind('.') + 1)); }
 
 bool has_suffix(const std::string& module, const std::string& name) {
   return module == name || module.ends_with("." + name);
@@ -123,20 +126,52 @@ Selector default_targets(const Architecture& architecture) {
   return by_suffixes(short_names(names, std::array{names.of(Projection::q), names.of(Projection::v)}));
 }
 
+/// The full names of these parts of every layer, but for the empty ones.
+void add_layer_parts(const Architecture& architecture, std::span<const std::string_view> parts, Names& modules) {
+  for (std::int64_t layer = 0; layer < architecture.layers; ++layer) {
+    for (const std::string_view part : parts) {
+      if (!part.empty()) modules.push_back(fmt::format("{}.{}.{}", architecture.names.layers, layer, part));
+    }
+  }
+}
+
+Names tables_and_norms(const Architecture& architecture) {
+  const TensorNames& names = architecture.names;
+  Names modules{"lm_head", std::string(names.embedding), std::string(names.final_norm)};
+  std::vector parts{names.attention_norm, names.mlp_norm, names.attention_output_norm, names.mlp_output_norm};
+  if (architecture.qk_norm) parts.insert(parts.end(), {"self_attn.q_norm", "self_attn.k_norm"});
+  add_layer_parts(architecture, parts, modules);
+  return modules;
+}
+
 /// The modules that are not a layer's projections.
 Names other_modules(const Architecture& architecture) {
   const TensorNames& names = architecture.names;
-  Names modules{"lm_head", std::string(names.embedding), std::string(names.final_norm)};
   const auto parent_of = [&](Projection child) { return names.of(child).substr(0, names.of(child).find('.')); };
-  std::vector parts{parent_of(Projection::o), parent_of(Projection::down), names.attention_norm,
-                    names.mlp_norm,           names.attention_output_norm, names.mlp_output_norm};
-  if (architecture.qk_norm) parts.insert(parts.end(), {"self_attn.q_norm", "self_attn.k_norm"});
-  for (std::int64_t layer = 0; layer < architecture.layers; ++layer) {
-    for (const std::string_view part : parts) {
-      if (!part.empty()) modules.push_back(fmt::format("{}.{}.{}", names.layers, layer, part));
+  Names modules = tables_and_norms(architecture);
+  add_layer_parts(architecture, std::array{parent_of(Projection::o), parent_of(Projection::down)}, modules);
+  return modules;
+}
+
+/// PEFT compares the ends of names here letter by letter, so "norm" means every norm.
+std::set<std::string> copies_for(const Architecture& architecture, const std::string& name, const std::string& place) {
+  Names projections;
+  add_layer_parts(architecture, architecture.names.projections, projections);
+  for (std::string module : projections) {
+    // It, and then each module that holds it.
+    for (std::size_t end = module.size(); end != std::string::npos; end = module.rfind('.')) {
+      module.resize(end);
+      if (!module.ends_with(name)) continue;
+      throw InputError(fmt::format(
+          "{}: a whole copy of '{}' is not supported. Choose among lm_head, {} and the norms, or train all weights.",
+          place, module, last_part(architecture.names.embedding)));
     }
   }
-  return modules;
+  std::set<std::string> copies;
+  for (const std::string& module : tables_and_norms(architecture)) {
+    if (module.ends_with(name)) copies.insert(module);
+  }
+  return copies;
 }
 
 Targets select(const Architecture& architecture, const Selector& is_meant) {
@@ -197,7 +232,17 @@ Selector within_layers(const ConfigFile& config, std::string_view layers, const 
   };
 }
 
-Targets read_targets(const ConfigFile& config, const Architecture& architecture) {
+void read_copies(const ConfigFile& config, const Architecture& architecture, Adapter& adapter) {
+  for (const std::string& name : config.texts("modules_to_save")) {
+    adapter.copies.merge(copies_for(architecture, name, config.place("modules_to_save")));
+  }
+  adapter.ties_copies =
+      config.flag("ensure_weight_tying").value_or(false) && architecture.tied_head && adapter.unties(architecture);
+  if (adapter.ties_copies) adapter.copies.insert({"lm_head", std::string(architecture.names.embedding)});
+}
+
+/// A module that is copied takes no LoRA.
+Targets read_targets(const ConfigFile& config, const Architecture& architecture, const std::set<std::string>& copies) {
   const std::string key = "target_modules";
   const Names names = config.texts(key);
   const Selector is_named =
@@ -206,7 +251,9 @@ Targets read_targets(const ConfigFile& config, const Architecture& architecture)
                     : config.is_text(key) && is_all_linear(names.front()) ? all_linear(architecture)
                                                                           : read_selector(config, key));
   const Selector is_excluded = read_selector(config, "exclude_modules");
-  const auto is_meant = [&](const std::string& module) { return is_named(module) && !is_excluded(module); };
+  const auto is_meant = [&](const std::string& module) {
+    return is_named(module) && !is_excluded(module) && !copies.contains(module);
+  };
   return select_or_refuse(architecture, is_meant, config.place(key), names);
 }
 
@@ -243,6 +290,17 @@ Names target_names(const Architecture& architecture, const Targets& targets) {
   return names;
 }
 
+/// The last part of a module's name, unless that would mean one that is not copied.
+Json copy_names(const Architecture& architecture, const Adapter& adapter) {
+  std::set<std::string> names;
+  for (const std::string& module : adapter.copies) {
+    if (adapter.ties_copies && module == "lm_head") continue;  // named, PEFT 0.18 would give it a copy of its own
+    const std::string name = last_part(module);
+    names.insert(std::ranges::includes(adapter.copies, copies_for(architecture, name, "")) ? name : module);
+  }
+  return names.empty() ? Json() : Json(names);
+}
+
 }  // namespace
 
 std::string module_name(const Architecture& architecture, std::int64_t layer, Projection projection) {
@@ -275,6 +333,19 @@ Targets match_targets(const Architecture& architecture, const Names& names, Name
   return targets;
 }
 
+std::set<std::string> match_copies(const Architecture& architecture, const Names& names, Names& notes) {
+  const std::string place = "lora_modules_to_save";
+  std::set<std::string> all;
+  for (const std::string& name : names) {
+    std::set<std::string> copies = copies_for(architecture, name, place);
+    if (copies.empty()) {
+      notes.push_back(fmt::format("{}: '{}' matches no module of this model, and is ignored.", place, name));
+    }
+    all.merge(copies);
+  }
+  return all;
+}
+
 std::optional<AdapterBase> base_of_adapter(const std::filesystem::path& folder) {
   const auto holds = [&](std::string_view file) { return std::filesystem::exists(folder / file); };
   if (!holds("adapter_config.json") || std::ranges::any_of(kModelWeightFiles, holds)) return std::nullopt;
@@ -288,12 +359,16 @@ std::optional<AdapterBase> base_of_adapter(const std::filesystem::path& folder) 
   return AdapterBase{config.text("base_model_name_or_path").value(), config.text("revision").value_or("main")};
 }
 
-Adapter stacked(const Adapter& first, const Adapter& second) {
+Adapter stacked(const Architecture& architecture, const Adapter& first, const Adapter& second) {
   const std::int64_t rank = first.rank + second.rank;
   Adapter both{.rank = rank, .alpha = static_cast<double>(rank), .dropout = second.dropout, .targets = first.targets};
   for (std::size_t layer = 0; layer < both.targets.size(); ++layer) {
     for (int p = 0; p < kProjections; ++p) both.targets[layer][p] |= second.targets[layer][p];
   }
+  both.copies = first.copies;
+  both.copies.insert(second.copies.begin(), second.copies.end());
+  both.ties_copies =
+      (first.ties_copies || second.ties_copies) && !first.unties(architecture) && !second.unties(architecture);
   return both;
 }
 
@@ -303,8 +378,9 @@ Adapter read_adapter(const std::filesystem::path& folder, const Architecture& ar
   Adapter adapter{.rank = config.integer("r", 1, kLargestRank).value_or(8),
                   .alpha = config.positive("lora_alpha").value_or(8),
                   .dropout = config.number("lora_dropout").value_or(0),
-                  .rank_stabilized = config.flag("use_rslora").value_or(false),
-                  .targets = read_targets(config, architecture)};
+                  .rank_stabilized = config.flag("use_rslora").value_or(false)};
+  read_copies(config, architecture, adapter);
+  adapter.targets = read_targets(config, architecture, adapter.copies);
   if (adapter.dropout < 0 || adapter.dropout >= 1) {
     config.refuse("lora_dropout", "and must be at least 0 and less than 1. Correct the file.");
   }
@@ -315,19 +391,20 @@ void write_adapter_config(const std::filesystem::path& folder, const Architectur
                           const std::string& base_model) {
   // Only keys that old versions of PEFT know too. Some servers insist on a whole alpha.
   const bool whole_alpha = adapter.alpha == std::floor(adapter.alpha) && std::abs(adapter.alpha) < 1e15;
-  const Json config{{"base_model_name_or_path", base_model},
-                    {"bias", "none"},
-                    {"fan_in_fan_out", false},
-                    {"inference_mode", true},
-                    {"init_lora_weights", true},
-                    {"lora_alpha", whole_alpha ? Json(std::llround(adapter.alpha)) : Json(adapter.alpha)},
-                    {"lora_dropout", adapter.dropout},
-                    {"modules_to_save", nullptr},
-                    {"peft_type", "LORA"},
-                    {"r", adapter.rank},
-                    {"target_modules", target_names(architecture, adapter.targets)},
-                    {"task_type", "CAUSAL_LM"},
-                    {"use_rslora", adapter.rank_stabilized}};
+  Json config{{"base_model_name_or_path", base_model},
+              {"bias", "none"},
+              {"fan_in_fan_out", false},
+              {"inference_mode", true},
+              {"init_lora_weights", true},
+              {"lora_alpha", whole_alpha ? Json(std::llround(adapter.alpha)) : Json(adapter.alpha)},
+              {"lora_dropout", adapter.dropout},
+              {"modules_to_save", copy_names(architecture, adapter)},
+              {"peft_type", "LORA"},
+              {"r", adapter.rank},
+              {"target_modules", target_names(architecture, adapter.targets)},
+              {"task_type", "CAUSAL_LM"},
+              {"use_rslora", adapter.rank_stabilized}};
+  if (adapter.ties_copies) config["ensure_weight_tying"] = true;
   write_atomically(folder / "adapter_config.json", config.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -21,7 +22,17 @@ struct Adapter {
   double dropout = 0;
   bool rank_stabilized = false;
   std::vector<std::array<bool, kProjections>> targets;  ///< [layers]
+  std::set<std::string> copies;  ///< `modules_to_save`, by full name: tables and norms that it replaces whole
+  bool ties_copies = false;      ///< the copies of a tied embedding and head are one tensor
 
+  [[nodiscard]] bool copies_head() const { return copies.contains("lm_head"); }
+  [[nodiscard]] bool copies_embedding(const Architecture& model) const {
+    return copies.contains(std::string(model.names.embedding));
+  }
+  /// Whether, on a tied model, the embedding and the head stop being one tensor.
+  [[nodiscard]] bool unties(const Architecture& model) const {
+    return !ties_copies && (copies_head() || copies_embedding(model));
+  }
   /// alpha / rank, or alpha / sqrt(rank) if rank-stabilized.
   [[nodiscard]] float scale() const;
 };
@@ -31,6 +42,11 @@ struct Adapter {
 std::vector<std::array<bool, kProjections>> match_targets(const Architecture& architecture,
                                                           const std::vector<std::string>& names,
                                                           std::vector<std::string>& notes);
+
+/// The modules that PEFT would copy for these `modules_to_save`. Names that match nothing go to `notes`. Throws
+/// InputError for a module that is neither a table nor a norm.
+std::set<std::string> match_copies(const Architecture& architecture, const std::vector<std::string>& names,
+                                   std::vector<std::string>& notes);
 
 /// The model that an adapter was trained on.
 struct AdapterBase {
@@ -42,7 +58,7 @@ struct AdapterBase {
 std::optional<AdapterBase> base_of_adapter(const std::filesystem::path& folder);
 
 /// The settings of one adapter that holds the updates of both, side by side, with their scales moved into B.
-Adapter stacked(const Adapter& first, const Adapter& second);
+Adapter stacked(const Architecture& architecture, const Adapter& first, const Adapter& second);
 
 /// Reads `adapter_config.json` in `folder`. Throws InputError for any setting that is not honoured.
 Adapter read_adapter(const std::filesystem::path& folder, const Architecture& architecture);

@@ -74,30 +74,31 @@ Tensor Decoder::run(const Wave& wave, const ModelWeights& weights, const Dropout
 void Decoder::backward(const Wave& wave, const ModelWeights& weights, const Dropout& dropout, Gradients& gradients) {
   const Pass pass = pass_over(wave, weights, dropout);
   const Tensor d_hidden = buffers_.d_hidden.top(wave.size.tokens);
-  const bool trains_tables = buffers_.shape.trains_head;
+  const bool trains_embedding = weights.adapter() == nullptr || weights.adapter()->copies_embedding(model_);
   const int head = head_unit(model_);
 
   const UnitTensors head_weights = weights.acquire(head, layer_unit(model_.layers - 1));
   head_.backward(wave, head_weights, gradients.open(head), d_hidden);
   weights.release(head);
-  gradients.close(head, !model_.tied_head);
+  gradients.close(head, !(model_.tied_head && trains_embedding));
 
   for (std::int64_t index = model_.layers - 1; index >= 0; --index) {
     const int unit = layer_unit(index);
     inputs_.restore(index, wave.size.tokens);
     const Layer layer(pass, index, weights.acquire(unit, index > 0 ? unit - 1 : -1));
     const UnitTensors sums = gradients.open(unit);
+    const bool trains_below = index > 0 || trains_embedding || sums[Module::attention_norm].weight;
     for (const Chunk& chunk : wave.chunks) {
       const Tensor input = chunk.tokens_of(inputs_.of(index, wave.size.tokens));
       const LayerRecord record = record_of(index, chunk, true);
       if (!keeps(index)) layer.forward(chunk, input, record, {});
-      layer.backward(chunk, input, record, chunk.tokens_of(d_hidden), sums, index > 0 || trains_tables);
+      layer.backward(chunk, input, record, chunk.tokens_of(d_hidden), sums, trains_below);
     }
     weights.release(unit);
     gradients.close(unit, true);
   }
 
-  if (!trains_tables) return;
+  if (!trains_embedding) return;
   if (model_.embedding_scale != 1) backend_.scale_add(d_hidden, model_.embedding_scale, d_hidden, {});
   backend_.scatter_add_rows(gradients.open(kEmbeddingUnit)[Module::table].weight, d_hidden, wave.tables.ids,
                             wave.tables.rows_by_id, model_.padding_id);

@@ -96,9 +96,9 @@ ParameterList list_parameters(const Architecture& model) {
   return units;
 }
 
-ParameterList list_with_exact_embedding(const Architecture& model) {
-  ParameterList units = list_parameters(model);
+ParameterList with_exact_embedding(const Architecture& model, ParameterList units) {
   std::vector<Parameter>& unit = units[kEmbeddingUnit];
+  if (unit.empty() || unit.front().module != Module::table) return units;
   if (model.tied_head) unit.insert(unit.begin(), Parameter(unit.front()));
   unit.front().member = &ModuleTensors::exact;
   return units;
@@ -117,6 +117,17 @@ ParameterList list_parameters(const Architecture& model, const Adapter& adapter)
         b.pieces.push_back({factor_name(name, 'B'), part.outputs});
       }
       if (!a.pieces.empty()) units[layer_unit(layer)].insert(units[layer_unit(layer)].end(), {a, b});
+    }
+  }
+  if (adapter.copies.empty()) return units;
+  const ParameterList originals = list_parameters(model);
+  for (std::size_t unit = 0; unit < units.size(); ++unit) {
+    for (Parameter copy : originals[unit]) {
+      std::string& name = copy.pieces.front().name;
+      if (!adapter.copies.contains(name.substr(0, name.rfind('.')))) continue;
+      name = copy_name(name);
+      if (copy.module == Module::table && model.tied_head) copy.second_name = copy_name(kHeadWeight);
+      units[unit].push_back(std::move(copy));
     }
   }
   return units;

@@ -58,6 +58,7 @@ struct Parameter {
   std::int64_t columns = 1;
   bool is_vector = false;  ///< biases and norm weights; they do not decay
   Start start = Start::normal;
+  std::string second_name;  ///< under which an adapter's file holds a tied table again
 
   [[nodiscard]] std::int64_t rows() const;
   [[nodiscard]] bool is_norm() const { return is_vector && member == &ModuleTensors::weight; }
@@ -74,12 +75,17 @@ constexpr int layer_unit(std::int64_t layer) { return static_cast<int>(layer) + 
 inline int head_unit(const Architecture& model) { return model.tied_head ? kEmbeddingUnit : layer_unit(model.layers); }
 
 ParameterList list_parameters(const Architecture& model);
-/// The same, with the embedding as ModuleTensors::exact.
-ParameterList list_with_exact_embedding(const Architecture& model);
+/// The adapter's factors and copies. If it unties a model, `model` must be untied too.
 ParameterList list_parameters(const Architecture& model, const Adapter& adapter);
+/// Either list, with its embedding, if it has one, as ModuleTensors::exact.
+ParameterList with_exact_embedding(const Architecture& model, ParameterList units);
 
 /// The name in an adapter's file of the factor ('A' or 'B') that adapts a weight of the model.
 std::string factor_name(const std::string& weight_name, char factor);
+
+/// The name in an adapter's file of its copy of a weight of the model.
+inline std::string copy_name(const std::string& weight_name) { return "base_model.model." + weight_name; }
+inline constexpr const char* kHeadWeight = "lm_head.weight";
 
 struct LinearPart {
   Projection projection;

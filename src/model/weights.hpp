@@ -39,9 +39,11 @@ class ModelWeights {
     UnitTensors tensors = base_->acquire(unit);
     if (adapter_ != nullptr) {
       const UnitTensors added = adapter_->acquire(unit);
-      for (const Module linear : kLinearModules) {
-        tensors[linear].lora_a = added[linear].lora_a;
-        tensors[linear].lora_b = added[linear].lora_b;
+      for (int module = 0; module < kModules; ++module) {
+        const ModuleTensors& own = added.modules[module];
+        if (own.weight || own.exact) tensors.modules[module] = own;  // a whole copy
+        tensors.modules[module].lora_a = own.lora_a;
+        tensors.modules[module].lora_b = own.lora_b;
       }
     }
     if (next >= 0) base_->prefetch(next);

@@ -10,9 +10,16 @@ std::int64_t margin_of(const Job& job) { return std::max(margin_of(job.policy), 
 
 /// A trained model looks tokens up in its masters instead.
 ParameterList stored_list(const ModelSpec& model, DType type, bool is_trained) {
-  const bool would_round = type == DType::bfloat16 && model.source_type != type;
-  return would_round && !is_trained ? list_with_exact_embedding(model.architecture)
-                                    : list_parameters(model.architecture);
+  const bool is_replaced = model.merged && model.merged->settings.copies_embedding(model.architecture);
+  const bool would_round = type == DType::bfloat16 && (model.source_type != type || is_replaced);
+  const ParameterList list = list_parameters(model.architecture);
+  return would_round && !is_trained ? with_exact_embedding(model.architecture, list) : list;
+}
+
+ModelLayout adapter_layout(const ModelSpec& model, DType type, bool is_trained) {
+  const ParameterList list = list_parameters(model.architecture, *model.adapter);
+  const bool would_round = type == DType::bfloat16 && !is_trained;
+  return {would_round ? with_exact_embedding(model.architecture, list) : list, type, Format::dense, 0, is_trained};
 }
 
 Placement frozen_placement(const Layout& layout, const Hardware& hardware) {
@@ -45,7 +52,7 @@ DecoderShape decoder_shape(const Architecture& model, const Job& job, bool train
           .attention_bytes =
               hardware.is_gpu ? cuda_attention_bytes(attention) : portable_attention_bytes(attention, hardware.threads),
           .has_backward = trains,
-          .trains_head = trains && job.trains_all(),
+          .trains_head = trains && job.trains_head(),
           .has_dropout = trains && job.dropout > 0,
           .kept_layers = trains ? layout.kept_layers : 0,
           .keeps_head = trains && layout.kept_layers > 0,
@@ -68,16 +75,16 @@ AttentionShape attention_shape(const Architecture& model, DType type, const Exte
 JobUnits::JobUnits(const Job& job)
     : base(stored_list(job.policy, job.compute_type, job.trains_all()), job.compute_type, job.policy.format,
            margin_of(job), job.trains_all()) {
-  const auto adapter_of = [&](const ModelSpec& model) { return list_parameters(model.architecture, *model.adapter); };
-  if (job.policy.adapter) adapter.emplace(adapter_of(job.policy), job.compute_type);
-  if (job.reference.adapter) reference_adapter.emplace(adapter_of(job.reference), job.compute_type);
+  if (job.policy.adapter) adapter = adapter_layout(job.policy, job.compute_type, job.trains);
+  if (job.reference.adapter) reference_adapter = adapter_layout(job.reference, job.compute_type, false);
   if (job.reference_kind == ReferenceKind::own_copy || job.reference_kind == ReferenceKind::synced) {
     const bool is_synced = job.reference_kind == ReferenceKind::synced;
     reference.emplace(stored_list(job.reference, job.compute_type, is_synced), job.compute_type, job.reference.format,
                       margin_of(job.reference), is_synced);
   }
   if (job.trains) {
-    trained_floats.emplace(job.trains_all() ? list_parameters(job.policy.architecture) : adapter_of(job.policy),
+    const Architecture& model = job.policy.architecture;
+    trained_floats.emplace(job.trains_all() ? list_parameters(model) : list_parameters(model, *job.policy.adapter),
                            DType::float32);
   }
 }

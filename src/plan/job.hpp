@@ -27,6 +27,18 @@ struct ModelSpec {
   std::optional<Adapter> adapter;
   std::filesystem::path adapter_folder;  ///< empty for a new adapter
   std::optional<MergedAdapter> merged;   ///< then `folder` is its base's
+  bool is_untied = false;                ///< the checkpoint's head is tied, and here starts as a copy of the embedding
+
+  /// Parts a tied head from the embedding if `added` replaces only one of them, or each by its own copy.
+  void untie_for(const Adapter& added) {
+    if (!architecture.tied_head || !added.unties(architecture)) return;
+    architecture.tied_head = false;
+    is_untied = true;
+  }
+  void attach(Adapter added) {
+    untie_for(added);
+    adapter = std::move(added);
+  }
 };
 
 enum class ReferenceKind : std::uint8_t {
@@ -46,6 +58,7 @@ struct Job {
   float dropout = 0;
 
   [[nodiscard]] bool trains_all() const { return trains && !policy.adapter; }
+  [[nodiscard]] bool trains_head() const { return trains && (!policy.adapter || policy.adapter->copies_head()); }
   /// The job that scores an own copy of the reference before the policy is loaded.
   [[nodiscard]] Job reference_alone() const { return {.policy = reference, .compute_type = compute_type}; }
 };

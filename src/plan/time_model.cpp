@@ -61,10 +61,9 @@ class Step {
     const double products = job_.trains_all() ? 2 : 1;
     const double again =
         1 - static_cast<double>(layout_.kept_layers) / static_cast<double>(job_.policy.architecture.layers);
-    const double head_again = layout_.kept_layers > 0 ? 0 : 1;
+    const double head = (job_.trains_head() ? 2 : 1) + (layout_.kept_layers > 0 ? 0 : 1);
     const double backward =
-        overlap(pass(products + 0.75 * again, 2.5 + again, products + head_again) + expanding(units_.base),
-                fetch + stash + reducing());
+        overlap(pass(products + 0.75 * again, 2.5 + again, head) + expanding(units_.base), fetch + stash + reducing());
     const double first_passes = (forward + (layout_.precomputes_reference ? 0 : reference)) / waves_;
     return reference + forward + backward + updating(first_passes);
   }
@@ -142,7 +141,8 @@ class Step {
 
 double needed_operations(const Job& job, const ForwardWork& work, bool is_reference_live) {
   const double reference = is_reference_live && job.reference_kind != ReferenceKind::none ? work.total() : 0;
-  return reference + (job.trains_all() ? 3 : 2) * (work.layers + work.head) + 3 * work.attention;
+  return reference + (job.trains_all() ? 3 : 2) * work.layers + (job.trains_head() ? 3 : 2) * work.head +
+         3 * work.attention;
 }
 
 double peak_operations(const Hardware& hardware) { return speeds_of(hardware).products; }

@@ -116,7 +116,8 @@ void write_tokenizer(const fs::path& to, const fs::path& from, const std::string
 
 void write_companions(const fs::path& to, const fs::path& model_folder, const fs::path& tokenizer_folder,
                       const Companions& companions) {
-  const Json model = read_json_object(model_folder / "config.json");
+  Json model = read_json_object(model_folder / "config.json");
+  if (companions.is_untied) model["tie_word_embeddings"] = false;
   fs::create_directories(to);
   if (!companions.is_adapter) write_json(to / "config.json", model_config(model, companions.weights_type));
   write_json(to / "generation_config.json", generation_config(model_folder, model, companions.end_token));

@@ -14,6 +14,7 @@ struct Companions {
   DType weights_type = DType::float32;
   std::optional<std::int32_t> end_token;     ///< The token that ended the trained answers.
   std::optional<std::string> chat_template;  ///< The text that was trained; empty keeps the tokenizer's own.
+  bool is_untied = false;  ///< The head is no longer the embedding, whatever the model's config.json says.
 };
 
 /// Writes what `from_pretrained` needs beside the weights: `config.json` (not for an adapter),

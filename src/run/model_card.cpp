@@ -43,6 +43,9 @@ bool is_hub_name(const std::string& name) {
 
 std::string serving(const TrainedModel& model, const std::string& folder) {
   if (model.adapter_rank == 0) return "vllm serve " + shell_word(folder);
+  if (model.has_copies) {
+    return fmt::format("dpo_hpc export {} --merge --to merged && vllm serve merged", shell_word(folder));
+  }
   const Options& options = model.options;
   const std::string& base = options.model_name_or_path;
   std::string line = "vllm serve " + shell_word(is_hub_name(base) ? base : fs::absolute(base).string());

@@ -14,6 +14,7 @@ struct TrainedModel {
   const Options& options;
   std::int64_t adapter_rank = 0;  ///< 0 if all weights were trained
   std::int64_t pairs = 0;
+  bool has_copies = false;  ///< the adapter has `modules_to_save`, which vLLM does not load
 };
 
 /// The shell command that serves it with vLLM.

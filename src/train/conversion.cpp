@@ -35,6 +35,7 @@ class Merger {
   }
 
   void read(const std::string& name, std::int64_t first, std::span<float> out) {
+    if (adapter_.has(copy_name(name))) return adapter_.read(copy_name(name), first, out);
     if (name != held_name_) {
       load(parameters_.at(name));
       add_adapter(name);
@@ -68,7 +69,7 @@ class Merger {
   void add_adapter(const std::string& name) const {
     if (!name.ends_with(".weight")) return;
     const std::string module = "base_model.model." + name.substr(0, name.rfind('.'));
-    if (std::ranges::count(adapter_.headers, module + ".lora_A.weight", &TensorHeader::name) == 0) return;
+    if (!adapter_.has(module + ".lora_A.weight")) return;
     std::vector<float> a(settings_.rank * held_.columns), b(held_.rows * settings_.rank);
     adapter_.read(module + ".lora_A.weight", 0, a);
     adapter_.read(module + ".lora_B.weight", 0, b);
@@ -91,6 +92,24 @@ class Merger {
 };
 
 }  // namespace
+
+bool FloatTensors::has(const std::string& name) const {
+  return std::ranges::count(headers, name, &TensorHeader::name) > 0;
+}
+
+FloatTensors with_tied_head(FloatTensors adapter) {
+  const std::string head = copy_name(kHeadWeight);
+  const auto table = std::ranges::find_if(adapter.headers, [](const TensorHeader& header) {
+    return header.shape.size() == 2 && header.name.find(".lora_") == std::string::npos;
+  });
+  if (adapter.has(head) || table == adapter.headers.end()) return adapter;
+  adapter.read = [read = adapter.read, head, embedding = table->name](const std::string& name, std::int64_t first,
+                                                                      std::span<float> out) {
+    read(name == head ? embedding : name, first, out);
+  };
+  adapter.headers.push_back({head, table->type, table->shape});
+  return adapter;
+}
 
 FloatTensors weights_of(const Checkpoint& checkpoint) {
   FloatTensors tensors;

@@ -14,7 +14,12 @@ namespace dpo {
 struct FloatTensors {
   std::vector<TensorHeader> headers;
   std::function<void(const std::string& name, std::int64_t first, std::span<float> out)> read;
+
+  [[nodiscard]] bool has(const std::string& name) const;
 };
+
+/// An adapter whose copies are tied, with its one table under the head's name too, as PEFT wants it.
+FloatTensors with_tied_head(FloatTensors adapter);
 
 FloatTensors weights_of(const Checkpoint& checkpoint);
 FloatTensors weights_of(const TensorFiles& files, Backend& host);

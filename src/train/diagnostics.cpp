@@ -119,10 +119,9 @@ void Diagnostics::add_layers(std::int64_t steps_done, const StepRecord& record) 
   for (std::int64_t layer = 0; layer < model.layers; ++layer) {
     norms.emplace_back(fmt::format("layer_{:03}", layer), norm(layer_unit(layer)));
   }
-  if (assignment_.job.trains_all()) {
-    norms.emplace_back("embedding", norm(kEmbeddingUnit));
-    if (!model.tied_head) norms.emplace_back("head", norm(head_unit(model)));
-  }
+  const std::optional<Adapter>& adapter = assignment_.job.policy.adapter;
+  if (!adapter || adapter->copies_embedding(model)) norms.emplace_back("embedding", norm(kEmbeddingUnit));
+  if (assignment_.job.trains_head() && !model.tied_head) norms.emplace_back("head", norm(head_unit(model)));
   log_.add("grad_norms", steps_done, norms);
 }
 

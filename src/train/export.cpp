@@ -10,10 +10,21 @@ namespace {
 constexpr std::int64_t kBatchValues = std::int64_t{1} << 21;
 constexpr std::int64_t kShardBytes = 5'000'000'000;
 
+/// In the file's order. One with a second name comes again, under that name.
+std::vector<StoredParameter> written_of(const UnitLayout& unit) {
+  std::vector<StoredParameter> written;
+  for (const StoredParameter& stored : unit.parameters) {
+    written.push_back(stored);
+    if (stored.parameter.second_name.empty()) continue;
+    written.emplace_back(stored).parameter.pieces.front().name = stored.parameter.second_name;
+  }
+  return written;
+}
+
 std::vector<TensorHeader> headers_of(const ModelLayout& layout, DType type) {
   std::vector<TensorHeader> headers;
   for (const UnitLayout& unit : layout.units) {
-    for (const StoredParameter& stored : unit.parameters) {
+    for (const StoredParameter& stored : written_of(unit)) {
       for (const Piece& piece : stored.parameter.pieces)
         headers.push_back({piece.name, type, stored.parameter.shape_of(piece)});
     }
@@ -45,7 +56,7 @@ void export_masters(const Cluster& cluster, const OptimizerBuffers& optimizer, c
   for (std::size_t unit = 0; unit < optimizer.shards.size(); ++unit) {
     throw_if_stopped(world);
     const Tensor& mine = optimizer.shards[unit].masters;
-    for (const StoredParameter& stored : optimizer.layout.units[unit].parameters) {
+    for (const StoredParameter& stored : written_of(optimizer.layout.units[unit])) {
       std::int64_t at = stored.matrix_offset / size_of(DType::float32);
       for (const std::int64_t end = at + stored.matrix.elements(); at < end;) {
         const auto owner = static_cast<int>(at / mine.rows);

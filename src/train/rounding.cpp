@@ -72,7 +72,8 @@ void compare_with_start(Rounder& rounder, const OptimizerBuffers& optimizer, con
         const std::int64_t values = piece.rows * stored.parameter.columns;
         const std::int64_t from = std::max<std::int64_t>(at, 0);
         const std::int64_t to = std::min(at + std::min(values, kSampleValues), mine.rows);
-        if (from < to) rounder.compare(mine.row_range(from, to - from), start, piece.name, from - at);
+        if (from < to && start.find(piece.name) != nullptr)
+          rounder.compare(mine.row_range(from, to - from), start, piece.name, from - at);
         at += values;
       }
     }

@@ -128,6 +128,7 @@ ModelSpec Setup::read_model(const std::string& name) const {
         "base as model_name_or_path, or name the original weights in base_model_name_or_path.",
         (given / "adapter_config.json").string(), base->name));
   }
+  if (model.merged) model.untie_for(model.merged->settings);
   model.format = stored_format(model.architecture);
   model.source_type = model.architecture.stored_type;
   return model;
@@ -136,11 +137,14 @@ ModelSpec Setup::read_model(const std::string& name) const {
 void Setup::add_adapter(ModelSpec& policy, bool trains) {
   if (!options_.adapter_name_or_path.empty()) {
     policy.adapter_folder = folder_of(options_.adapter_name_or_path, with_weights_);
-    policy.adapter = read_adapter(policy.adapter_folder, policy.architecture);
+    policy.attach(read_adapter(policy.adapter_folder, policy.architecture));
   } else if (options_.use_peft && trains) {
-    policy.adapter = Adapter{options_.lora_r, options_.lora_alpha, options_.lora_dropout, options_.use_rslora,
-                             match_targets(policy.architecture, options_.lora_target_modules, notes)};
+    policy.attach({options_.lora_r, options_.lora_alpha, options_.lora_dropout, options_.use_rslora,
+                   match_targets(policy.architecture, options_.lora_target_modules, notes),
+                   match_copies(policy.architecture, options_.lora_modules_to_save, notes)});
   }
+  if (!policy.is_untied || !trains) return;
+  notes.emplace_back("the model ties its head to its embedding; with modules_to_save they are two tensors, as in PEFT");
 }
 
 void Setup::add_reference(Job& job) const {
@@ -219,7 +223,7 @@ Job Setup::job_after(const fs::path& folder, const Hardware& hardware) {
   Job after = job(hardware, false);
   if (uses_lora(options_)) {
     after.policy.adapter_folder = after.policy.merged ? folder / kTrainedAdapter : folder;
-    after.policy.adapter = read_adapter(after.policy.adapter_folder, after.policy.architecture);
+    after.policy.attach(read_adapter(after.policy.adapter_folder, after.policy.architecture));
   } else {
     after.policy = read_model(folder);
     if (uses_reference(options_)) after.reference_kind = ReferenceKind::own_copy;
@@ -235,20 +239,34 @@ ModelSources Setup::open(ModelSpec& model) const {
                        {.seed = seed}};
   // A run that started from random weights still leaves real ones.
   if (!options_.random_weights || fs::exists(model.folder / "run.yaml")) {
-    sources.base = WeightSource::checked(TensorFiles::open_model(model.folder), list_parameters(architecture),
+    Architecture stored = architecture;
+    stored.tied_head |= model.is_untied;
+    sources.base = WeightSource::checked(TensorFiles::open_model(model.folder), list_parameters(stored),
                                          stored_format(architecture), model.folder);
   }
+  if (model.is_untied) {
+    const auto stored = std::make_shared<WeightSource>(sources.base);
+    sources.base.originals[kHeadWeight] = {stored, fmt::format("{}.weight", architecture.names.embedding)};
+  }
+  const auto open_adapter = [&](const fs::path& folder, const Adapter& settings) {
+    return WeightSource::checked(TensorFiles::open_adapter(folder), list_parameters(architecture, settings),
+                                 Format::dense, folder);
+  };
   if (const auto& merged = model.merged) {
-    sources.base.merged_files =
-        WeightSource::checked(TensorFiles::open_adapter(merged->folder),
-                              list_parameters(architecture, merged->settings), Format::dense, merged->folder)
-            .files;
+    const auto added = std::make_shared<WeightSource>(open_adapter(merged->folder, merged->settings));
+    sources.base.merged_files = added->files;
     sources.base.merged_scale = merged->settings.scale();
+    for (const std::string& module : merged->settings.copies) {
+      sources.base.originals[module + ".weight"] = {added, copy_name(module + ".weight")};
+    }
   }
   if (!model.adapter_folder.empty()) {
-    sources.adapter =
-        WeightSource::checked(TensorFiles::open_adapter(model.adapter_folder),
-                              list_parameters(architecture, *model.adapter), Format::dense, model.adapter_folder);
+    sources.adapter = open_adapter(model.adapter_folder, *model.adapter);
+  } else if (model.adapter) {
+    const auto base = std::make_shared<WeightSource>(sources.base);
+    for (const std::string& module : model.adapter->copies) {
+      sources.adapter.originals[copy_name(module + ".weight")] = {base, module + ".weight"};
+    }
   }
   model.source_type = sources.base.widest_type;
   return sources;

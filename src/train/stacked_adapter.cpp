@@ -26,7 +26,7 @@ std::vector<float> stack(const std::array<Update, 2>& updates, const TensorHeade
   std::int64_t first_rank = 0;
   for (const Update& update : updates) {
     const std::int64_t rank = update.settings.rank;
-    if (std::ranges::count(update.weights.headers, header.name, &TensorHeader::name) > 0) {
+    if (update.weights.has(header.name)) {
       std::vector<float> own(rank * (is_a ? columns : header.shape.front()));
       update.weights.read(header.name, 0, own);
       const float scale = is_a ? 1 : update.settings.scale();
@@ -51,7 +51,7 @@ void write_adapter_settings(const fs::path& folder, const ModelSpec& policy, con
   fs::create_directories(own_folder);
   write_adapter_config(own_folder, policy.architecture, own, lasting_name(model_name));
   if (!policy.merged) return;
-  write_adapter_config(folder, policy.architecture, stacked(policy.merged->settings, own),
+  write_adapter_config(folder, policy.architecture, stacked(policy.architecture, policy.merged->settings, own),
                        lasting_name(policy.merged->base.name));
 }
 
@@ -59,18 +59,22 @@ FloatTensors stacked_weights(const ModelSpec& policy, const FloatTensors& traine
   const MergedAdapter& merged = policy.merged.value();
   const std::array updates{Update{merged.settings, weights_of(TensorFiles::open_adapter(merged.folder), host)},
                            Update{policy.adapter.value(), trained}};
+  const Adapter settings = stacked(policy.architecture, merged.settings, *policy.adapter);
   FloatTensors both;
-  for (const auto& unit : list_parameters(policy.architecture, stacked(merged.settings, *policy.adapter))) {
+  for (const auto& unit : list_parameters(policy.architecture, settings)) {
     for (const Parameter& parameter : unit) {
       for (const Piece& piece : parameter.pieces)
         both.headers.push_back({piece.name, DType::float32, parameter.shape_of(piece)});
     }
   }
   both.read = [updates, headers = both.headers](const std::string& name, std::int64_t first, std::span<float> out) {
+    if (name.find(".lora_") == std::string::npos) {  // of two copies, the later replaced the earlier
+      return updates[updates[1].weights.has(name) ? 1 : 0].weights.read(name, first, out);
+    }
     const std::vector<float> all = stack(updates, *std::ranges::find(headers, name, &TensorHeader::name));
     std::copy_n(all.begin() + first, out.size(), out.begin());
   };
-  return both;
+  return settings.ties_copies ? with_tied_head(both) : both;
 }
 
 }  // namespace dpo

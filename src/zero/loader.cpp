@@ -189,6 +189,11 @@ void Loader::deliver(const Span& span, const Tensor& records) const {
 }
 
 void Loader::load_dense(const Span& span, const WeightSource& source) const {
+  if (const auto copy = source.originals.find(span.piece.name); copy != source.originals.end()) {
+    const Piece original{copy->second.name, span.piece.rows};
+    return load_dense({span.stored, original, span.place, span.first, span.end, span.shard, span.shard_offset},
+                      *copy->second.source);
+  }
   const Tensor& matrix = span.stored.matrix;
   for (std::int64_t first = span.first; first < span.end; first += batch_rows(matrix)) {
     const Span batch = span.part(first, batch_rows(matrix));

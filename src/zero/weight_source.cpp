@@ -71,12 +71,21 @@ class Checker {
     unseen_.erase(piece.name + ".nested_quant_map");
   }
 
+  void repeated(const Parameter& table) {
+    if (files_.find(table.second_name) == nullptr) return;
+    take(table.second_name);
+    if (agree(table.second_name, table.pieces.front().name)) return;
+    throw InputError(
+        fmt::format("{}: its head differs from its embedding, but adapter_config.json ties them. Set "
+                    "\"ensure_weight_tying\" to false there, and name both in \"modules_to_save\".",
+                    files_.file_of(table.second_name).string()));
+  }
+
   void nothing_else(const std::string& embedding) const {
     for (const std::string& name : unseen_) {
       if (name.ends_with("rotary_emb.inv_freq")) continue;  // follows from config.json
-      if (name == "lm_head.weight" && files_.find(embedding) != nullptr) {
-        constexpr std::int64_t kSample = 1 << 16;
-        if (read_bytes(files_, name, kSample) == read_bytes(files_, embedding, kSample)) continue;
+      if (name == kHeadWeight && files_.find(embedding) != nullptr) {
+        if (agree(name, embedding)) continue;
         throw InputError(
             fmt::format("{}: lm_head.weight differs from the embedding, but config.json ties them. Set "
                         "\"tie_word_embeddings\" to false there.",
@@ -87,6 +96,12 @@ class Checker {
   }
 
  private:
+  [[nodiscard]] bool agree(const std::string& name, const std::string& other) const {
+    constexpr std::int64_t kSample = 1 << 16;
+    return files_.find(name)->shape == files_.find(other)->shape &&
+           read_bytes(files_, name, kSample) == read_bytes(files_, other, kSample);
+  }
+
   const TensorHeader& take(const std::string& name) {
     const TensorHeader* header = files_.find(name);
     if (header == nullptr) {
@@ -133,6 +148,7 @@ WeightSource WeightSource::checked(TensorFiles files, const ParameterList& list,
         const DType type = check.dense(parameter, piece);
         if (!parameter.is_vector && (!widest || size_of(type) > size_of(*widest))) widest = type;
       }
+      if (!parameter.second_name.empty()) check.repeated(parameter);
     }
   }
   check.nothing_else(list[kEmbeddingUnit].empty() ? "" : list[kEmbeddingUnit].front().pieces.front().name);

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
+#include <memory>
 #include <optional>
 #include <span>
 
@@ -20,6 +22,11 @@ struct WeightSource {
   float normal_spread = 0;
   std::optional<TensorFiles> merged_files;  ///< of an adapter that is added to the weights in `files`
   float merged_scale = 0;
+  struct Original {
+    std::shared_ptr<const WeightSource> source;
+    std::string name;
+  };
+  std::map<std::string, Original> originals;  ///< by name, the dense tensors that are copies of another
 
   [[nodiscard]] bool merges_into(const Parameter& parameter, const Piece& piece) const {
     return merged_files && parameter.is_linear_weight() && merged_files->find(factor_name(piece.name, 'A')) != nullptr;

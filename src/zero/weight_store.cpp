@@ -114,8 +114,7 @@ void WeightStore::fetch_exact(int unit) const {
 
 void WeightStore::point_at_exact(int unit, UnitTensors& tensors) const {
   const UnitLayout& stored_unit = layout().units[unit];
-  if (unit == kEmbeddingUnit) {
-    ModuleTensors& table = tensors[Module::table];
+  if (ModuleTensors& table = tensors[Module::table]; unit == kEmbeddingUnit && table.weight) {
     const Tensor& floats = buffers_.exact_embedding ? buffers_.exact_embedding : masters_[unit];
     table.exact = Tensor::dense(floats.data, DType::float32, table.weight.rows, table.weight.columns);
   }

@@ -317,14 +317,29 @@ TEST(AdapterConfig, NarrowsTargetsAsPeftDoes) {
 
 TEST(AdapterConfig, RefusesVariantsByName) {
   for (const std::string member :
-       {R"("use_dora": true)", R"("modules_to_save": ["lm_head"])", R"("rank_pattern": {"q_proj": 4})",
-        R"("alpha_pattern": {"q_proj": 4})", R"("bias": "all")", R"("lora_bias": true)", R"("peft_type": "IA3")",
-        R"("task_type": "SEQ_CLS")", R"("init_lora_weights": "pissa")", R"("trainable_token_indices": [3])",
-        R"("layer_replication": [[0, 1]])", R"("use_a_later_variant": true)", R"("r": 0)", R"("lora_dropout": 1)"}) {
+       {R"("use_dora": true)", R"("rank_pattern": {"q_proj": 4})", R"("alpha_pattern": {"q_proj": 4})",
+        R"("bias": "all")", R"("lora_bias": true)", R"("peft_type": "IA3")", R"("task_type": "SEQ_CLS")",
+        R"("init_lora_weights": "pissa")", R"("trainable_token_indices": [3])", R"("layer_replication": [[0, 1]])",
+        R"("use_a_later_variant": true)", R"("r": 0)", R"("lora_dropout": 1)"}) {
     expect_refused([&] { parse_adapter(member); },
                    "adapter_config.json:1: '" + member.substr(1, member.find('"', 1) - 1) + "'");
   }
   expect_refused([] { parse_adapter(R"("target_modules": ["q_proj", "embed_tokens"])"); }, "embed_tokens");
+}
+
+TEST(AdapterConfig, CopiesWhatPeftCopies) {
+  using Copies = std::set<std::string>;
+  const Copies all_norms = parse_adapter(R"("modules_to_save": ["norm", "score"])").copies;
+  EXPECT_EQ(all_norms.size(), 5U);
+  const Adapter some = parse_adapter(R"("modules_to_save": ["lm_head", "model.norm", "1.input_layernorm"],
+                                        "target_modules": ["q_proj", "lm_head"])");
+  EXPECT_EQ(some.copies, (Copies{"lm_head", "model.norm", "model.layers.1.input_layernorm"}));
+  const test::Scratch scratch;
+  write_adapter_config(scratch.path(), two_layers(), some, "owner/base");
+  EXPECT_EQ(read_adapter(scratch.path(), two_layers()).copies, some.copies);
+  for (const std::string name : {"down_proj", "mlp", "layers.1", "model"}) {
+    expect_refused([&] { parse_adapter(R"("modules_to_save": [")" + name + "\"]"); }, name + "' is not supported");
+  }
 }
 
 TEST(AdapterConfig, ReadsBackWhatItWrote) {

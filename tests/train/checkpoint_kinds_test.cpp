@@ -1,10 +1,11 @@
-// An adapter's folder as the model, and Qwen-1 written as Qwen2, through the real program.
+// An adapter's folder as the model, adapters with whole modules, and Qwen-1 written as Qwen2, through the real program.
 
 #include <gtest/gtest.h>
 
 #include <nlohmann/json.hpp>
 
 #include "io/files.hpp"
+#include "io/safetensors.hpp"
 #include "tests/support/files.hpp"
 #include "tests/train/expectations.hpp"
 
@@ -80,6 +81,63 @@ TEST(AdapterAsModel, RefusesABaseThatCannotTakeIt) {
     EXPECT_NE(outcome.err.find(words), std::string::npos) << outcome.err;
   }
 }
+
+/// A golden case whose adapter has `modules_to_save`.
+class Copies : public testing::TestWithParam<std::string> {
+ protected:
+  [[nodiscard]] static std::string case_value(const std::string& key) {
+    const std::string config = read_text(golden_dir() / "cases" / GetParam() / "config.yaml");
+    const std::size_t start = config.find(key + ": ") + key.size() + 2;
+    return config.substr(start, config.find('\n', start) - start);
+  }
+  /// The case's pairs, without its adapter.
+  [[nodiscard]] static Outcome run_with(const Words& more, const std::string& command) {
+    return run_case("full-llama", more + Words{"--dataset_name", case_value("dataset_name")}, 1, command);
+  }
+  [[nodiscard]] static Outcome scores_of(const Words& model) { return run_with(model + Words{"--json"}, "eval"); }
+  [[nodiscard]] std::string exported(const std::string& from, const std::string& to, const Words& more = {}) const {
+    EXPECT_TRUE(ended(run_program(Words{"export", scratch_ / from, "--to", scratch_ / to} + more, 1, golden_dir()), 0));
+    return scratch_ / to;
+  }
+
+  Scratch scratch_;
+};
+
+TEST_P(Copies, ResumeExportAndMerge) {
+  const Words run = {"--output_dir", scratch_ / "run"};
+  ASSERT_TRUE(ended(run_case(GetParam(), run + Words{"--zero_stage", "2", "--stop_after_steps", "3"}, 2), 75));
+  ASSERT_TRUE(ended(run_case(GetParam(), run + Words{"--offload_optimizer"}), 0, "--merge"));
+  const Expectations expectations(GetParam(), Mode::cpu);
+  expectations.check_steps(scratch_ / "run");
+
+  const std::string adapter = exported("run/checkpoint-6", "adapter");
+  const auto peft_names = TensorFiles::open_adapter(golden_dir() / case_value("adapter_name_or_path")).names();
+  EXPECT_EQ(TensorFiles::open_adapter(adapter).names(), peft_names);
+  EXPECT_EQ(TensorFiles::open_adapter(scratch_ / "run").names(), peft_names);
+  for (const std::string& model : {adapter, exported("run", "whole", {"--merge"})}) {
+    expectations.check_pairs(scores_of({"--model_name_or_path", model}), "final_logps");
+  }
+}
+
+TEST_P(Copies, StartAsTheModelsOwnAndStackOnEarlierOnes) {
+  const std::string first = case_value("adapter_name_or_path");
+  for (const char* copied : {"embed_tokens", "model.norm"}) {
+    SCOPED_TRACE(copied);
+    const std::string run = scratch_ / copied;
+    ASSERT_TRUE(ended(run_with(kWithLora + Words{"--model_name_or_path", first, "--lora_modules_to_save", copied,
+                                                 "--output_dir", run},
+                               "train"),
+                      0));
+    EXPECT_NEAR(series(run, "loss")[0], std::log(2), 1e-5);
+    const Outcome trained = scores_of({"--model_name_or_path", run});
+    EXPECT_NEAR(trained.json_lines().at(0).at("ref_logp_chosen"),
+                scores_of({"--model_name_or_path", first}).json_lines().at(0).at("logp_chosen"), 3e-3);
+    expect_same_scores(scores_of({"--model_name_or_path", exported(copied, "both")}), trained);
+    expect_same_scores(scores_of({"--model_name_or_path", exported(copied, "whole", {"--merge"})}), trained);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Adapters, Copies, testing::Values("lora-copies", "lora-copies-head", "lora-copies-tied"));
 
 TEST(Qwen1, ExportsAsQwen2) {
   const Scratch scratch;

@@ -18,7 +18,10 @@ using Choice = std::vector<std::size_t>;  // a value for each factor
 
 /// The first two change the result, and so name the plain run that a layout must equal.
 const std::vector<std::vector<Words>> kFactors = {
-    {{}, {"--use_peft"}, {"--use_peft", "--load_in_8bit"}, {"--use_peft", "--load_in_4bit", "--use_bnb_nested_quant"}},
+    {{},
+     {"--use_peft"},
+     {"--use_peft", "--load_in_8bit", "--lora_modules_to_save", "embed_tokens", "lm_head", "norm"},
+     {"--use_peft", "--load_in_4bit", "--use_bnb_nested_quant"}},
     {{}, {"--ref_quantization", "nf4"}, {"--ref_model_name_or_path", "models/llama-ref"}},
     {{"--zero_stage", "0"}, {"--zero_stage", "1"}, {"--zero_stage", "2"}, {"--zero_stage", "3"}},
     {{"--offload_optimizer", "false"}, {"--offload_optimizer", "true"}},

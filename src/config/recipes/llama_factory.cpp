@@ -10,7 +10,8 @@
 namespace dpo {
 namespace {
 
-void read_lora_targets(Recipe& recipe, std::string_view key) {
+void read_lora_targets(Recipe& recipe, std::string_view key, std::string_view copies_key) {
+  if (const auto copies = recipe.take(copies_key)) recipe.set("lora_modules_to_save", words_in(*copies), *copies);
   const std::optional<Setting> targets = recipe.take(key);
   if (targets && words_in(*targets) != std::vector<std::string>{"all"}) {
     recipe.set("lora_target_modules", words_in(*targets), *targets);
@@ -38,7 +39,7 @@ void read_tuning(Recipe& recipe) {
     recipe.set("use_peft", {choice_in(*kind) == "lora" ? "true" : "false"}, *kind);
   }
   recipe.assume({{"use_peft", "true"}});
-  read_lora_targets(recipe, "lora_target");
+  read_lora_targets(recipe, "lora_target", "additional_target");
   if (!recipe.find("lora_alpha")) recipe.take("lora_alpha");
   recipe.assume({{"lora_r", "8"}, {"lora_dropout", "0"}});
   recipe.assume({{"lora_alpha", std::to_string(2 * recipe.with("lora_r").lora_r)}});
@@ -140,11 +141,10 @@ std::string read_v1(Recipe& recipe) {
     recipe.flatten("peft_config");
     recipe.forbid("peft_config.name", "lora", "Use lora, or leave peft_config out to train all weights");
     recipe.rename("peft_config.r", "lora_r");
-    recipe.rename("peft_config.modules_to_save", "lora_modules_to_save");
     for (const std::string key : {"lora_alpha", "lora_dropout", "use_rslora", "use_dora", "adapter_name_or_path"}) {
       recipe.rename("peft_config." + key, key);
     }
-    read_lora_targets(recipe, "peft_config.target_modules");
+    read_lora_targets(recipe, "peft_config.target_modules", "peft_config.modules_to_save");
     recipe.assume({{"use_peft", "true"}, {"lora_r", "8"}, {"lora_alpha", "16"}, {"disable_dropout", "false"}});
     read_adapter(recipe);
   }
@@ -189,12 +189,12 @@ const Dialect& llama_factory() {
       .format = "llama-factory",
       .tool = "LLaMA-Factory",
       .renamed =
-          "additional_target lora_modules_to_save double_quantization use_bnb_nested_quant dpo_beta beta "
+          "double_quantization use_bnb_nested_quant dpo_beta beta "
           "dpo_label_smoothing label_smoothing dpo_loss loss_type lora_rank lora_r pref_beta beta "
           "pref_loss loss_type quantization_type bnb_4bit_quant_type ref_model ref_model_name_or_path "
           "val_size test_split_size",
       .translated =
-          "create_new_adapter custom_chat_template cutoff_len dataset default_system "
+          "additional_target create_new_adapter custom_chat_template cutoff_len dataset default_system "
           "disable_gradient_checkpointing disable_shuffling enable_activation_checkpointing enable_thinking "
           "eval_dataset finetuning_type lora_target micro_batch_size model peft_config preserve_thinking "
           "quantization_bit ref_model_quantization_bit stage template train_dataset",

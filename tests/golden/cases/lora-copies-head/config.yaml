@@ -1,0 +1,30 @@
+# a copy of a tied head, which leaves the embedding frozen, and of one norm a layer
+model_name_or_path: models/gemma3
+dataset_name: data/standard.jsonl
+shuffle: false
+dtype: float32
+bf16: false
+gradient_checkpointing: false
+logging_steps: 1
+max_steps: 6
+per_device_train_batch_size: 4
+gradient_accumulation_steps: 2
+max_length: 256
+learning_rate: 0.0002
+lr_scheduler_type: constant
+warmup_steps: 0
+weight_decay: 0.0
+max_grad_norm: 1000.0
+beta: 0.1
+loss_type: sigmoid
+use_peft: true
+lora_r: 4
+lora_alpha: 8
+lora_dropout: 0.0
+lora_target_modules:
+- q_proj
+- v_proj
+lora_modules_to_save:
+- lm_head
+- input_layernorm
+adapter_name_or_path: cases/lora-copies-head/adapter
