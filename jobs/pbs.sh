@@ -24,17 +24,23 @@ output_dir=__OUTPUT_DIR__
 options=(
   __OPTIONS__
 )
+# Before it has a checkpoint, the run notes here how far it has got with tokenizing and with the reference.
+DPO_HPC_PROGRESS_FILE=$(realpath -m -- "$output_dir").progress
+export DPO_HPC_PROGRESS_FILE
 
 # Left unbound, the ranks share out the job's cores. mpirun would bind each to one.
 launch=(mpirun -np "$(wc -l <"$PBS_NODEFILE")" --hostfile "$PBS_NODEFILE" --bind-to none)
 # An Open MPI that was built without PBS starts ranks through ssh, which passes no variables on.
 for variable in $(compgen -e); do
   case $variable in
-    PATH | LD_LIBRARY_PATH | HF_* | NCCL_* | UCX_* | FI_* | XDG_CACHE_HOME) launch+=(-x "$variable") ;;
+    PATH | LD_LIBRARY_PATH | DPO_HPC_* | HF_* | NCCL_* | UCX_* | FI_* | XDG_CACHE_HOME) launch+=(-x "$variable") ;;
   esac
 done
 
-saved_work() { printf '%s\n' "$output_dir"/checkpoint-*[0-9]; }
+saved_work() {
+  printf '%s\n' "$output_dir"/checkpoint-*[0-9]
+  sort -k1,1n -k2,2n "$DPO_HPC_PROGRESS_FILE" 2>/dev/null | tail -n 1 || true
+}
 saved_before=$(saved_work)
 
 # `qsig -s USR1` asks for a save and a new job. SIGTERM, from qdel or the time limit, is final.
@@ -55,6 +61,8 @@ if ((status == 75)) && [[ $cancelled == no ]]; then
   else
     echo "job: saved, and going back in the queue" >&2
     cd "$PBS_O_WORKDIR" && qsub "$script" # qrerun is for a site's operators
+    exit "$status"
   fi
 fi
+rm -f -- "$DPO_HPC_PROGRESS_FILE"
 exit "$status"

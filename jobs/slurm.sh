@@ -26,6 +26,9 @@ output_dir=__OUTPUT_DIR__
 options=(
   __OPTIONS__
 )
+# Before it has a checkpoint, the run notes here how far it has got with tokenizing and with the reference.
+DPO_HPC_PROGRESS_FILE=$(realpath -m -- "$output_dir").progress
+export DPO_HPC_PROGRESS_FILE
 
 # Every rank sees all of its node's GPUs, which NCCL needs to link them, and takes one.
 launcher=__LAUNCHER__
@@ -37,7 +40,10 @@ else
   launch=(mpirun -np "$SLURM_NTASKS" --map-by "ppr:$SLURM_NTASKS_PER_NODE:node" --bind-to none)
 fi
 
-saved_work() { printf '%s\n' "$output_dir"/checkpoint-*[0-9]; }
+saved_work() {
+  printf '%s\n' "$output_dir"/checkpoint-*[0-9]
+  sort -k1,1n -k2,2n "$DPO_HPC_PROGRESS_FILE" 2>/dev/null | tail -n 1 || true
+}
 saved_before=$(saved_work)
 
 # The warning comes to this shell alone. SIGTERM, from scancel or the time limit, reaches the ranks by itself.
@@ -58,6 +64,8 @@ if ((status == 75)) && [[ $cancelled == no ]]; then
   else
     echo "job: saved, and going back in the queue" >&2
     scontrol requeue "$SLURM_JOB_ID"
+    exit "$status"
   fi
 fi
+rm -f -- "$DPO_HPC_PROGRESS_FILE"
 exit "$status"

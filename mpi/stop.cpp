@@ -4,6 +4,9 @@
 #include <atomic>
 #include <chrono>
 #include <csignal>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
 
 namespace dpo {
 namespace {
@@ -42,6 +45,14 @@ UnsavedWork::UnsavedWork() { ++unsaved; }
 UnsavedWork::~UnsavedWork() { --unsaved; }
 
 const char* urgent_signal() { return unsaved == 0 && received != 0 ? name_of(received) : nullptr; }
+
+void note_progress(Preparation stage, std::int64_t amount) {
+  const char* file = std::getenv("DPO_HPC_PROGRESS_FILE");
+  if (file == nullptr || amount == 0) return;
+  std::error_code ignored;
+  std::filesystem::create_directories(std::filesystem::path(file).parent_path(), ignored);
+  std::ofstream(file, std::ios::app) << static_cast<int>(stage) << ' ' << amount << '\n';
+}
 
 double seconds_running() { return std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count(); }
 

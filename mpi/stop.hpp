@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <stdexcept>
 #include <string>
 
@@ -32,6 +33,13 @@ class UnsavedWork {
 
 /// The name of the signal that has come to this rank, if nothing is unsaved. Else null.
 const char* urgent_signal();
+
+/// The work before the first step, in its order.
+enum class Preparation : std::uint8_t { training_tokens = 1, evaluation_tokens, reference };
+
+/// Tells a job script that a cache now holds `amount` of `stage`, so that it can see whether a try got further than
+/// the last. Appends both numbers to the file that DPO_HPC_PROGRESS_FILE names, if that is set and can be written.
+void note_progress(Preparation stage, std::int64_t amount);
 
 /// Seconds since the process started.
 double seconds_running();

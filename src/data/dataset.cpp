@@ -7,6 +7,7 @@
 #include <map>
 
 #include "kernels/errors.hpp"
+#include "mpi/stop.hpp"
 #include "src/data/encoder.hpp"
 #include "src/data/selection.hpp"
 #include "src/data/shared_work.hpp"
@@ -145,11 +146,25 @@ void replay(std::optional<TokenCacheReader>& cache, const World& world, const Ta
   }
 }
 
+/// Gives `take` the rows that a stopped start has tokenized, and moves `selection` past them. Returns their number.
+std::int64_t take_begun(std::optional<TokenCacheReader>& begun, std::optional<RowSelection>& selection,
+                        const World& world, const TakePacked& take) {
+  if (world.max(begun ? 1 : 0) == 0) return 0;
+  std::int64_t count = 0;
+  replay(begun, world, [&](std::string_view rows) {
+    take(rows);
+    world.on_leader([&] {
+      for (; !rows.empty(); unpack_row(rows), ++count) selection->next();
+    });
+  });
+  return count;
+}
+
 /// Gives `take` the selected rows, tokenized or from the cache. Returns the notes on the files.
 std::vector<std::string> tokenize(const std::vector<DataSource>& sources, const Options& options, Purpose purpose,
                                   const Encoder& encoder, const EncodeRecord& encode, const World& world,
                                   const TakePacked& take) {
-  std::optional<TokenCacheReader> cached;
+  std::optional<TokenCacheReader> cached, begun;
   std::optional<TokenCacheWriter> cache;
   std::optional<RowSelection> selection;
   world.on_leader([&] {
@@ -158,6 +173,7 @@ std::vector<std::string> tokenize(const std::vector<DataSource>& sources, const 
     if (cached) return;
     selection.emplace(sources, options, purpose);
     if (file) cache.emplace(*file);
+    if (file) begun = TokenCacheReader::open(begun_file(*file));
   });
   std::vector<std::string> notes;
   if (world.max(cached ? 1 : 0) == 1) {
@@ -165,12 +181,23 @@ std::vector<std::string> tokenize(const std::vector<DataSource>& sources, const 
     if (cached) notes = cached->notes();
   } else {
     const auto next = [&] { return selection->next(); };
-    encode_together(world, next, encode, [&](std::string_view rows) {
+    const auto keep = [&](std::string_view rows) {
       if (cache) cache->add(rows);
       take(rows);
-    });
+    };
+    const auto stage = purpose == Purpose::training ? Preparation::training_tokens : Preparation::evaluation_tokens;
+    const std::int64_t reused = take_begun(begun, selection, world, keep);
+    try {
+      encode_together(world, next, encode, keep);
+    } catch (const Stopped&) {
+      if (cache) cache->suspend();
+      if (cache) note_progress(stage, cache->kept_bytes());
+      throw;
+    }
     if (selection) notes = selection->notes();
     if (const auto failure = cache ? cache->finish(notes) : std::nullopt) notes.push_back(*failure);
+    if (cache) note_progress(stage, cache->kept_bytes());
+    if (reused > 0) notes.push_back(fmt::format("{} rows had been tokenized before a stop.", reused));
   }
   std::string bytes;
   wire::put(bytes, notes);

@@ -142,14 +142,20 @@ TokenCacheWriter::~TokenCacheWriter() { std::remove(draft_.c_str()); }
 
 void TokenCacheWriter::add(std::string_view chunk) {
   if (!chunk.empty()) write_chunk(chunk);
+  added_bytes_ += std::ssize(chunk);
 }
 
-std::optional<std::string> TokenCacheWriter::finish(const std::vector<std::string>& notes) {
+void TokenCacheWriter::keep_as(const fs::path& path, const std::vector<std::string>& notes) {
   std::string packed;
   wire::put(packed, notes);
   write_chunk("");
   write_chunk(packed);
-  if (error_ == 0) check(std::fflush(file_.get()) == 0 && std::rename(draft_.c_str(), path_.c_str()) == 0);
+  if (error_ == 0) check(std::fflush(file_.get()) == 0 && std::rename(draft_.c_str(), path.c_str()) == 0);
+}
+
+std::optional<std::string> TokenCacheWriter::finish(const std::vector<std::string>& notes) {
+  keep_as(path_, notes);
+  std::remove(begun_file(path_).c_str());
   if (error_ == 0) return std::nullopt;
   return fmt::format(
       "{}: the tokens cannot be kept here ({}), so the next start tokenizes again. Set cache_dir to a folder with "

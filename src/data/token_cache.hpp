@@ -17,6 +17,9 @@ namespace dpo {
 std::optional<std::filesystem::path> token_cache_file(const std::vector<DataSource>& sources, const Options& options,
                                                       Purpose purpose, std::string_view encoding);
 
+/// Where a start that was stopped leaves the first rows of that file.
+inline std::filesystem::path begun_file(const std::filesystem::path& file) { return file.string() + ".begun"; }
+
 /// A hash of the files from which a tokenizer is built.
 std::string tokenizer_identity(const std::filesystem::path& folder);
 
@@ -50,14 +53,20 @@ class TokenCacheWriter {
   void add(std::string_view chunk);
   /// Returns a note for the user if the file could not be written.
   std::optional<std::string> finish(const std::vector<std::string>& notes);
+  /// In place of finish(): keeps the rows so far as begun_file().
+  void suspend() { keep_as(begun_file(path_), {}); }
+  /// The bytes of rows that either of them has kept.
+  [[nodiscard]] std::int64_t kept_bytes() const { return error_ == 0 ? added_bytes_ : 0; }
 
  private:
+  void keep_as(const std::filesystem::path& path, const std::vector<std::string>& notes);
   void write_chunk(std::string_view chunk);
   void check(bool succeeded);
 
   std::filesystem::path path_;
   std::string draft_;
   Handle<std::FILE*, std::fclose> file_;
+  std::int64_t added_bytes_ = 0;
   int error_ = 0;
 };
 

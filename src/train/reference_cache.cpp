@@ -10,6 +10,7 @@
 #include <sstream>
 
 #include "io/files.hpp"
+#include "mpi/stop.hpp"
 
 namespace dpo {
 namespace {
@@ -81,6 +82,7 @@ std::optional<std::string> ReferenceCache::save() {
     fs::create_directories(*folder_);
     write_atomically(*folder_ / name_of(unsaved_), unsaved_);
     unsaved_.clear();
+    note_progress(Preparation::reference, std::ssize(scores_));
     return std::nullopt;
   } catch (const std::exception& error) {
     folder_.reset();

@@ -151,8 +151,13 @@ TEST_P(JobScript, GoesBackInTheQueueOnlyAfterSavedProgress) {
     return "until (( 0x$(grep SigCgt /proc/$PPID/status | cut -f2) & 0x4000 )); do sleep 0.01; done; kill -" + signal +
            " $PPID; ";
   };
+  const auto prepares = [](const std::string& mark) { return "echo " + mark + R"( >>"$DPO_HPC_PROGRESS_FILE"; )"; };
   const std::vector<Try> tries = {
       {"exit 75", 75, false},
+      {prepares("1 900") + "exit 75", 75, true},
+      {prepares("1 1000") + "exit 75", 75, true},
+      {prepares("3 8") + "exit 75", 75, true},
+      {prepares("1 1000") + prepares("3 7") + "exit 75", 75, false},  // as with a cache on each node's own disk
       {saves(1) + "exit 75", 75, true},
       {"exit 75", 75, false},
       {"mkdir \"my run/checkpoint-2.partial\"; exit 75", 75, false},
@@ -164,6 +169,7 @@ TEST_P(JobScript, GoesBackInTheQueueOnlyAfterSavedProgress) {
   for (const Try& attempt : tries) {
     EXPECT_EQ(run_script(attempt.behaviour), attempt.exit_code) << attempt.behaviour;
     EXPECT_EQ(fs::exists(scratch_ / "requeued"), attempt.is_requeued) << attempt.behaviour;
+    EXPECT_TRUE(attempt.is_requeued || !fs::exists(scratch_ / kAwkward / "my run.progress"));
   }
 }
 

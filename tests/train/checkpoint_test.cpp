@@ -83,9 +83,9 @@ TEST_F(Checkpoints, AGpuRunResumesOnTheCpuAndBack) {
   if (const std::string reason = why_not(Mode::gpu_float32); !reason.empty()) GTEST_SKIP() << reason;
   const Words gpu = options_for(Mode::gpu_float32);
   ASSERT_TRUE(ended(train("sync-ref", gpu + stop_after(2) + Words{"--zero_stage", "3"}, 2), 75));
-  ASSERT_TRUE(ended(train("sync-ref", stop_after(1)), 75));
-  ASSERT_TRUE(ended(train("sync-ref", gpu + stop_after(1) + Words{"--offload_optimizer"}), 75));
-  ASSERT_TRUE(ended(train("sync-ref", gpu), 0));
+  ASSERT_TRUE(ended(train("sync-ref", stop_after(1)), 75, "resumed after step 2"));
+  ASSERT_TRUE(ended(train("sync-ref", gpu + stop_after(1) + Words{"--offload_optimizer"}), 75, "resumed after step 3"));
+  ASSERT_TRUE(ended(train("sync-ref", gpu), 0, "resumed after step 4"));
   Expectations("sync-ref", Mode::gpu_float32).check_steps(run_);
 }
 

@@ -5,6 +5,7 @@
 #include <random>
 #include <thread>
 
+#include "io/files.hpp"
 #include "tests/train/expectations.hpp"
 
 namespace dpo::test {
@@ -95,11 +96,51 @@ TEST_F(Faults, ASignalToAnyRankSavesAndExits75) {
 }
 
 TEST_F(Faults, ARunThatIsOutOfTimeStillGetsFurther) {
+  const Words options = endless({"--max_time", "0.001", "--precompute_ref_log_probs", "false"});
   for (const int steps : {1, 2}) {
-    EXPECT_TRUE(ended(run_program(endless({"--max_time", "0.001"}), 1, golden_dir()), 75, "stopped by max_time"));
+    EXPECT_TRUE(ended(run_program(options, 1, golden_dir()), 75, "stopped by max_time"));
     EXPECT_EQ(newest(), steps);
   }
   EXPECT_TRUE(ended(run_program(endless({"--max_time", "soon"}), 1, golden_dir()), 2, "11:30:00"));
+}
+
+TEST_F(Faults, AStopInTheReferencePassKeepsItsScoresAndTellsTheJobScript) {
+  const fs::path progress = scratch_ / "new/progress";
+  const Words options =
+      arguments({"--precompute_ref_log_probs", "--cache_dir", scratch_ / "cache", "--max_time", "0.001"});
+  for (const char* mark : {"\n3 8\n", "\n3 8\n3 16\n"}) {
+    Running job(options, 1, golden_dir(), {"env", "DPO_HPC_PROGRESS_FILE=" + progress.string()});
+    EXPECT_TRUE(ended(job.wait(), 75, "stopped by max_time"));
+    EXPECT_TRUE(read_text(progress).starts_with("1 ") && read_text(progress).ends_with(mark)) << read_text(progress);
+    EXPECT_EQ(newest(), 0);
+  }
+}
+
+TEST_F(Faults, AStopWhileTokenizingKeepsTheRowsSoFar) {
+  std::string rows;
+  for (int row = 0; rows.size() < (12 << 20); ++row) {
+    rows += R"({"prompt": ")" + std::to_string(row) + R"(", "chosen": " a", "rejected": " b", "unused": ")" +
+            std::string(300, 'x') + "\"}\n";
+  }
+  const Words data = {"--dataset_name", scratch_.write("many.jsonl", rows), "--shuffle", "--max_steps", "1"};
+  const fs::path cache = scratch_ / "cache";
+  const Words options = arguments(data + Words{"--cache_dir", cache});
+  const auto has_rows = [&] {
+    std::error_code absent;
+    const fs::directory_iterator file(cache / "tokens", absent);
+    return !absent && file != fs::directory_iterator() && file->file_size(absent) > 0;
+  };
+  // One core, since a batch has 1 MiB for each.
+  Running job(options, 1, golden_dir(), {"taskset", "-c", std::to_string(sched_getcpu())});
+  for (const Clock::time_point start = Clock::now(); !has_rows() && seconds_since(start) < 60;) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  ASSERT_TRUE(job.send(SIGUSR1));
+  ASSERT_TRUE(ended(job.wait(), 75, "stopped by SIGUSR1"));
+  ASSERT_TRUE(ended(run_program(options, 2, golden_dir()), 0, "rows had been tokenized before a stop"));
+  EXPECT_EQ(std::distance(fs::directory_iterator(cache / "tokens"), {}), 1);
+  // With tokens made afresh it is the same run: the fingerprint covers every pair.
+  EXPECT_TRUE(ended(run_program(arguments(data), 1, golden_dir()), 0, "already finished"));
 }
 
 TEST_F(Faults, AFullDiskLeavesTheLastCheckpoint) {
