@@ -33,7 +33,7 @@ std::vector<Trial> trials(Mode mode) {
   for (const std::string& name : names) {
     all.push_back({name, mode, 1});
     all.push_back({name, mode, 2, "3"});
-    if (mode == Mode::cpu) all.push_back({name, mode, 3});
+    all.push_back({name, mode, 3});
   }
   for (const char* name : {"full-llama", "lora-all"}) {
     for (const char* stage : {"0", "1", "2", "3"}) all.push_back({name, mode, 3, stage});
@@ -78,7 +78,7 @@ TEST_P(BareLaunch, SixteenRanksReadTheDefaultFile) {
   const Expectations expectations(GetParam(), Mode::cpu);
   expectations.check_steps(scratch / "run");
   expectations.check_pairs(
-      run_program({"eval", "--json", "--device", "cpu", "--model_name_or_path", "run"}, 1, scratch.path()),
+      run_program({"eval", "--json", "--config", "dpo_hpc.yaml", "--model_name_or_path", "run"}, 1, scratch.path()),
       "final_logps");
 }
 
