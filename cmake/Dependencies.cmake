@@ -17,7 +17,10 @@ pkg_check_modules(Utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(XxHash REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(Yaml REQUIRED IMPORTED_TARGET yaml-cpp)
 
-find_package(Kokkos REQUIRED)
+find_package(Kokkos REQUIRED OPTIONAL_COMPONENTS separable_compilation) # or it sends every file through nvcc
+if(Kokkos_ENABLE_CUDA) # its flags are for its own compiler wrapper; kernels/CMakeLists.txt gives nvcc ours
+  set_target_properties(Kokkos::kokkoscore PROPERTIES INTERFACE_COMPILE_OPTIONS "" INTERFACE_LINK_OPTIONS "")
+endif()
 if(Kokkos_VERSION VERSION_LESS 4 OR Kokkos_VERSION VERSION_GREATER 12)
   # Debian's Kokkos, a part of Trilinos, names an include folder that does not exist.
   set_target_properties(Kokkos::kokkos PROPERTIES INTERFACE_INCLUDE_DIRECTORIES "${Kokkos_INCLUDE_DIRS}")

@@ -6,10 +6,20 @@ target_compile_options(dpo_portable PRIVATE -O3 -fno-math-errno -fno-trapping-ma
 
 if(DPO_HPC_HAS_CUDA)
   add_library(dpo_cuda STATIC cuda/backend.cu cuda/reductions.cu cuda/float_attention.cu cuda/fused_attention.cu
-    cuda/products.cpp cuda/cudnn_graphs.cpp)
+    cuda/fp8.cu cuda/products.cpp cuda/cudnn_graphs.cpp)
   target_compile_options(dpo_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
   target_include_directories(dpo_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})
   target_link_libraries(dpo_cuda PRIVATE CUDA::cudart_static CUDA::cublasLt ${CUDNN_LIBRARY} ${CUDA_nvrtc_LIBRARY})
+  set(launcher launcher.cuh)
+  if(Kokkos_ENABLE_CUDA)
+    set(launcher kokkos_launcher.cuh)
+    target_link_libraries(dpo_cuda PRIVATE Kokkos::kokkos)
+    # Such a Kokkos's headers are for nvcc alone.
+    set_source_files_properties(portable/backend.cpp PROPERTIES LANGUAGE CUDA)
+    set_property(SOURCE portable/backend.cpp cuda/backend.cu PROPERTY COMPILE_OPTIONS --extended-lambda
+      --expt-relaxed-constexpr -Xcompiler=${OpenMP_CXX_FLAGS})
+  endif()
+  set_property(SOURCE cuda/backend.cu PROPERTY COMPILE_DEFINITIONS DPO_HPC_LAUNCHER="kernels/cuda/${launcher}")
   # The frontend only builds graphs; optimizing it triples its compile time and gains nothing.
   set_source_files_properties(cuda/cudnn_graphs.cpp PROPERTIES
     COMPILE_OPTIONS -O0 COMPILE_DEFINITIONS CUDNN_FRONTEND_SKIP_JSON_LIB)

@@ -16,13 +16,16 @@ namespace dpo {
 struct Factor {
   Tensor tensor;
   bool is_transposed = false;
+  Tensor scales;  ///< float32 [tensor.rows], if `tensor` holds FP8 codes
 
+  [[nodiscard]] std::int64_t rows() const { return is_transposed ? tensor.columns : tensor.rows; }
   [[nodiscard]] std::int64_t columns() const { return is_transposed ? tensor.rows : tensor.columns; }
 };
 inline Factor plain(const Tensor& tensor) { return {tensor, false}; }
 inline Factor transposed(const Tensor& tensor) { return {tensor, true}; }
 
 /// out = scale * left * right + addend + bias, summed in float32. `out` may be float32 when the factors are not.
+/// Of FP8 factors, the left is plain and the right transposed.
 struct Product {
   Tensor out;
   Factor left;
@@ -30,6 +33,12 @@ struct Product {
   float scale = 1;
   Tensor addend;  ///< optional; may be `out`
   Tensor bias;    ///< optional, [out.columns]
+};
+
+/// The last columns of a plain factor, which are multiplied by `gain` before they are rounded.
+struct Fp8Margin {
+  std::int64_t columns = 0;
+  float gain = 1;
 };
 
 /// RMS normalization of each run of weight.rows columns.
@@ -104,6 +113,8 @@ struct AdamState {
 class Backend : public Device {
  public:
   virtual void multiply(const Product& product) = 0;
+  /// Rounds each row of `input` to E4M3, with a scale of its own. Rows are multiples of 16 long.
+  virtual void to_fp8(const Factor& out, const Factor& input, const Fp8Margin& margin) = 0;
   /// `windows` are all those that calls will name.
   virtual std::unique_ptr<Attention> make_attention(const AttentionShape& shape,
                                                     const std::vector<std::int64_t>& windows,
@@ -125,6 +136,7 @@ class Backend : public Device {
   virtual void gather_rows(const Tensor& out, const Tensor& input, const Tensor& sources) = 0;
   /// out[i] = table[ids[i]], from float32. It rounds up or down by a hash of id, position and column, without bias, so
   /// updates far below the spacing of bf16 still reach the model. A value that fits is kept as it is.
+  /// Without `positions`, it rounds to nearest.
   virtual void look_up(const Tensor& out, const Tensor& table, const Tensor& ids, const Tensor& positions) = 0;
   /// table[ids[i]] += input[i], in float32 and in a fixed order. `order` lists the rows, sorted by id.
   /// Row `skipped_id` of the table (-1 is none) gets nothing.
@@ -151,7 +163,7 @@ class Backend : public Device {
   virtual void fill(const Tensor& vector, const RandomFill& fill) = 0;
   /// out = keep * out + add * input, on float32 vectors.
   virtual void blend(const Tensor& out, float keep, const Tensor& input, float add, Stream stream) = 0;
-  virtual void adam(const AdamState& state, const AdamStep& step) = 0;
+  virtual void adam(const AdamState& state, const AdamStep& step, Stream stream) = 0;
 
   /// The largest magnitude in each run of `block_values` of a vector of any floating-point type.
   virtual void block_maxima(const Tensor& maxima, const Tensor& values, std::int64_t block_values) = 0;
@@ -168,7 +180,9 @@ class Backend : public Device {
 };
 
 /// Kokkos and CBLAS, in float32. Also runs the host optimizer beside a GPU.
-std::unique_ptr<Backend> make_portable_backend(int threads);
+/// The first one starts Kokkos, on `gpu_index` if that has a CUDA back end, and so comes before any CUDA back end of
+/// ours.
+std::unique_ptr<Backend> make_portable_backend(int threads, int gpu_index = 0);
 
 struct Gpu {
   std::string name;

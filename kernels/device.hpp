@@ -14,13 +14,14 @@ constexpr int kMemoryKinds = 3;
 
 enum class Stream : std::uint8_t {
   compute,
-  inbound,   ///< weights: uploads and gathers
-  outbound,  ///< gradients: reductions and downloads
-  stash,     ///< activations, to the host and back
-  to_host,   ///< the host optimizer's input
-  from_host  ///< and its output
+  inbound,    ///< weights: uploads and gathers
+  outbound,   ///< gradients: reductions and downloads
+  stash,      ///< activations, to the host and back
+  to_host,    ///< the host optimizer's input
+  from_host,  ///< and its output
+  update      ///< the share of its work that the device takes
 };
-constexpr int kStreams = 6;
+constexpr int kStreams = 7;
 
 /// A point in a stream. One that was never recorded has been passed.
 struct Event {

@@ -74,13 +74,14 @@ class Formulas : public Backend {
   void blend(const Tensor& out, float keep, const Tensor& input, float add, Stream stream) override {
     launcher_.each("blend", out.rows, math::Blend{out.row<float>(), input.row<float>(), keep, add}, stream);
   }
-  void adam(const AdamState& state, const AdamStep& step) override {
+  void adam(const AdamState& state, const AdamStep& step, Stream stream) override {
     const auto run = [&](std::int64_t first, std::int64_t end, const AdamStep& settings) {
       math::with_compute_type(state.working.type, [&]<typename T>(T) {
         launcher_.each("adam", end - first,
                        math::Adam<T>{state.masters.row<float>(first), state.first_moments.row<float>(first),
                                      state.second_moments.row<float>(first), state.gradients.row<float>(first),
-                                     state.working.row<T>(first), settings});
+                                     state.working.row<T>(first), settings},
+                       stream);
       });
     };
     const std::int64_t decayed = std::clamp<std::int64_t>(step.decayed_count, 0, state.masters.rows);

@@ -7,6 +7,7 @@
 namespace dpo {
 
 /// Zeroed host memory on huge pages, touched by several threads: pinning that is 7 times faster than cudaHostAlloc.
-std::shared_ptr<std::byte> map_host_memory(std::int64_t bytes);
+/// It comes from `numa_node`, if one is named, for as long as that has room.
+std::shared_ptr<std::byte> map_host_memory(std::int64_t bytes, int numa_node = -1);
 
 }  // namespace dpo

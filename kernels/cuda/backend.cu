@@ -5,12 +5,13 @@
 #include "kernels/backend.hpp"
 #include "kernels/cuda/attention.hpp"
 #include "kernels/cuda/delay_clock.hpp"
-#include "kernels/cuda/launcher.cuh"
+#include "kernels/cuda/fp8.hpp"
 #include "kernels/cuda/products.hpp"
 #include "kernels/cuda/reductions.hpp"
 #include "kernels/formulas.hpp"
 #include "kernels/handle.hpp"
 #include "kernels/host_memory.hpp"
+#include DPO_HPC_LAUNCHER
 
 namespace dpo {
 namespace cuda {
@@ -28,29 +29,29 @@ struct Streams {
       // Collectives go first: other ranks wait for them.
       const int priority = index == static_cast<int>(Stream::compute) ? lowest : highest;
       check(cudaStreamCreateWithPriority(owned[index].out(), cudaStreamNonBlocking, priority), "making a stream");
-      launching.streams[index] = owned[index].get();
+      streams[index] = owned[index].get();
     }
   }
 
   int gpu;
   Handle<cudaStream_t, cudaStreamDestroy> owned[kStreams];
-  Launcher launching;
+  std::array<cudaStream_t, kStreams> streams{};
 };
 
 class CudaBackend final : private Streams, public Formulas<Launcher> {
  public:
   explicit CudaBackend(int gpu_index)
       : Streams(gpu_index),
-        Formulas(launching),
+        Formulas(Launcher(streams)),
         workspace_(allocate(Memory::device, kWorkspaceBytes)),
         reductions_{of(Stream::compute), Tensor::dense(workspace_.get(), DType::uint8, kWorkspaceBytes)},
         products_(of(Stream::compute), reductions_.partials) {}
 
   std::shared_ptr<std::byte> allocate(Memory memory, std::int64_t bytes) override {
-    if (memory == Memory::host) return map_host_memory(bytes);
+    if (memory == Memory::host) return map_host_memory(bytes, nearest_node());
     const std::string what = "getting " + std::to_string(bytes >> 20) + " MiB of ";
     if (memory == Memory::pinned) {
-      const auto mapping = map_host_memory(bytes);
+      const auto mapping = map_host_memory(bytes, nearest_node());
       check(cudaHostRegister(mapping.get(), bytes, cudaHostRegisterDefault), (what + "pinned memory").c_str());
       return {mapping.get(), [mapping](std::byte* block) { cudaHostUnregister(block); }};
     }
@@ -97,6 +98,9 @@ class CudaBackend final : private Streams, public Formulas<Launcher> {
   Delays take_delays() override { return delay_clock_.take(); }
 
   void multiply(const Product& product) override { products_.multiply(product); }
+  void to_fp8(const Factor& out, const Factor& input, const Fp8Margin& margin) override {
+    cuda::to_fp8(out, input, margin, of(Stream::compute));
+  }
   std::unique_ptr<Attention> make_attention(const AttentionShape& shape, const std::vector<std::int64_t>& windows,
                                             const Tensor& workspace) override {
     return shape.type == DType::float32 ? make_float_attention(shape, workspace, of(Stream::compute))
@@ -118,7 +122,12 @@ class CudaBackend final : private Streams, public Formulas<Launcher> {
   }
 
  private:
-  [[nodiscard]] cudaStream_t of(Stream stream) const { return launching.of(stream); }
+  [[nodiscard]] int nearest_node() const {
+    int node = -1;
+    check(cudaDeviceGetAttribute(&node, cudaDevAttrHostNumaId, gpu), "asking for the GPU's NUMA node");
+    return node;
+  }
+  [[nodiscard]] cudaStream_t of(Stream stream) const { return streams[static_cast<int>(stream)]; }
   [[nodiscard]] cudaEvent_t of(Event event) const { return events_[event.index].get(); }
 
   std::shared_ptr<std::byte> workspace_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "kernels/cuda/check.hpp"
@@ -23,11 +24,11 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 /// Runs formulas with a thread for each call.
-struct Launcher {
+class Launcher {
+ public:
   static constexpr int kWidth = 8;
-  cudaStream_t streams[kStreams] = {};
 
-  [[nodiscard]] cudaStream_t of(Stream stream) const { return streams[static_cast<int>(stream)]; }
+  explicit Launcher(const std::array<cudaStream_t, kStreams>& streams) : streams_(streams) {}
 
   template <typename Formula>
   void each(const char* label, std::int64_t count, const Formula& formula, Stream stream = Stream::compute) const {
@@ -43,6 +44,11 @@ struct Launcher {
                                                                                           formula);
     check(cudaGetLastError(), label);
   }
+
+ private:
+  [[nodiscard]] cudaStream_t of(Stream stream) const { return streams_[static_cast<int>(stream)]; }
+
+  std::array<cudaStream_t, kStreams> streams_;
 };
 
 }  // namespace dpo::cuda

@@ -3,6 +3,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "kernels/errors.hpp"
+
 namespace dpo::cuda {
 namespace {
 
@@ -15,9 +17,10 @@ void check(cublasStatus_t status, const char* what) {
 /// cuBLASLt is column-major, so it sees each tensor transposed, and is asked for out' = right' * left'.
 cublasLtMatrixLayoutOpaque_t layout_of(const Tensor& tensor) {
   cublasLtMatrixLayoutOpaque_t layout;
-  check(cublasLtMatrixLayoutInit(&layout, tensor.type == DType::float32 ? CUDA_R_32F : CUDA_R_16BF, tensor.columns,
-                                 tensor.rows, tensor.stride),
-        "describing a matrix");
+  const cudaDataType type = tensor.type == DType::float32 ? CUDA_R_32F
+                            : tensor.type == DType::uint8 ? CUDA_R_8F_E4M3
+                                                          : CUDA_R_16BF;
+  check(cublasLtMatrixLayoutInit(&layout, type, tensor.columns, tensor.rows, tensor.stride), "describing a matrix");
   return layout;
 }
 
@@ -37,6 +40,19 @@ cublasLtMatmulDescOpaque_t describe(const Product& product) {
   if (product.bias) {
     set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
+  }
+  if (product.left.scales) {
+#if CUBLAS_VERSION >= 120900
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, product.right.scales.data);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, product.left.scales.data);
+    // The tensor cores' own shorter sums lose 0.3% over 14,000 terms; rounding the factors loses 3.8%.
+    set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, std::int8_t{1});
+#else
+    throw InputError(
+        "fp8: this build's cuBLAS has no scales by row. Build with CUDA 12.9 or later, or set fp8: false.");
+#endif
   }
   return operation;
 }

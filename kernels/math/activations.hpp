@@ -31,7 +31,7 @@ struct LookUp {
   DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t run) const {
     const std::int32_t id = *ids.row<std::int32_t>(row);
     auto values = load<Width>(table.row<float>(id) + run * Width);
-    if constexpr (sizeof(T) < sizeof(float)) {
+    if (sizeof(T) < sizeof(float) && positions.data) {
       const std::uint64_t stream = hash(hash(0, id), *positions.row<std::int32_t>(row));
       for (int i = 0; i < Width; ++i) {
         const auto dither = static_cast<std::uint32_t>(hash(stream, run * Width + i) & 0xFFFFU);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <stdexcept>
+#include <type_traits>
 
 #include "kernels/tensor.hpp"
 
@@ -68,13 +69,15 @@ struct alignas(sizeof(T) * Width < 16 ? sizeof(T) * Width : 16) Stored {
   T at[Width];
 };
 
+/// Whole words, or nvcc splits a load into 2-byte ones.
+template <typename T, int Width>
+using Words = std::conditional_t<Width == 1, Stored<T, 1>, Stored<std::uint32_t, sizeof(T) * Width / 4>>;
+
 template <int Width, typename T>
 DPO_HOST_DEVICE Floats<Width> load(const T* from) {
   Floats<Width> values;
 #ifdef __CUDA_ARCH__
-  // Whole words, or nvcc splits the load into 2-byte ones.
-  using Words = Stored<std::uint32_t, sizeof(T) * Width / 4>;
-  const auto stored = same_bits<Stored<T, Width>>(Words(*reinterpret_cast<const Words*>(from)));
+  const auto stored = same_bits<Stored<T, Width>>(Words<T, Width>(*reinterpret_cast<const Words<T, Width>*>(from)));
   from = stored.at;
 #endif
   for (int i = 0; i < Width; ++i) values.at[i] = widen(from[i]);
@@ -84,10 +87,9 @@ DPO_HOST_DEVICE Floats<Width> load(const T* from) {
 template <int Width, typename T>
 DPO_HOST_DEVICE void store(T* to, const Floats<Width>& values) {
 #ifdef __CUDA_ARCH__
-  using Words = Stored<std::uint32_t, sizeof(T) * Width / 4>;
   Stored<T, Width> stored;
   for (int i = 0; i < Width; ++i) narrow(stored.at[i], values.at[i]);
-  *reinterpret_cast<Words*>(to) = same_bits<Words>(stored);
+  *reinterpret_cast<Words<T, Width>*>(to) = same_bits<Words<T, Width>>(stored);
 #else
   for (int i = 0; i < Width; ++i) narrow(to[i], values.at[i]);
 #endif

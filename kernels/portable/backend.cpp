@@ -7,6 +7,7 @@
 #include "kernels/formulas.hpp"
 #include "kernels/host_memory.hpp"
 #include "kernels/portable/attention.hpp"
+#include "kernels/portable/fp8.hpp"
 #include "kernels/portable/launcher.hpp"
 #include "kernels/portable/products.hpp"
 #include "kernels/portable/reductions.hpp"
@@ -49,7 +50,15 @@ class PortableBackend final : public Formulas<Launcher> {
   }
   Delays take_delays() override { return std::exchange(delays_, {}); }
 
-  void multiply(const Product& product) override { portable::multiply(product, launcher().threads); }
+  void multiply(const Product& product) override {
+    if (!product.left.scales) return portable::multiply(product, launcher().threads);
+    std::vector<float> left, right;
+    multiply({product.out, from_fp8(product.left, left), from_fp8(product.right, right), product.scale, product.addend,
+              product.bias});
+  }
+  void to_fp8(const Factor& out, const Factor& input, const Fp8Margin& margin) override {
+    portable::to_fp8(launcher(), out, input, margin);
+  }
   std::unique_ptr<Attention> make_attention(const AttentionShape& shape, const std::vector<std::int64_t>& /*windows*/,
                                             const Tensor& workspace) override {
     return portable::make_attention(shape, workspace, launcher().threads);
@@ -79,8 +88,14 @@ class PortableBackend final : public Formulas<Launcher> {
 }  // namespace
 }  // namespace portable
 
-std::unique_ptr<Backend> make_portable_backend(int threads) {
-  static const Kokkos::ScopeGuard kokkos;  // Kokkos can start only once in a process
+std::unique_ptr<Backend> make_portable_backend(int threads, [[maybe_unused]] int gpu_index) {
+  // Kokkos can start only once in a process.
+#if KOKKOS_VERSION >= 30700
+  static const Kokkos::ScopeGuard kokkos(
+      Kokkos::InitializationSettings().set_num_threads(threads).set_device_id(gpu_index).set_disable_warnings(true));
+#else
+  static const Kokkos::ScopeGuard kokkos;
+#endif
   portable::use_one_blas_thread();
   return std::make_unique<portable::PortableBackend>(portable::Launcher{threads});
 }

@@ -2,6 +2,7 @@
 
 #include <Kokkos_Core.hpp>
 #include <cstdint>
+#include <string_view>
 
 #include "kernels/device.hpp"
 #include "kernels/portable/threads.hpp"
@@ -30,10 +31,11 @@ struct Launcher {
   template <typename Formula>
   void tasks(const char* label, std::int64_t count, std::int64_t cost, const Formula& formula) const {
     using Space = Kokkos::DefaultHostExecutionSpace;
-    const int ours = Space().concurrency() > 1 ? 1 : threads_for(count * cost, threads);
-    split(ours, count, [&](int /*thread*/, std::int64_t begin, std::int64_t end) {
+    const auto run = [&](int /*thread*/, std::int64_t begin, std::int64_t end) {
       Kokkos::parallel_for(label, Kokkos::RangePolicy<Space, Kokkos::IndexType<std::int64_t>>(begin, end), formula);
-    });
+    };
+    if (std::string_view(Space::name()) != "Serial") return run(0, 0, count);  // it has threads of its own
+    split(threads_for(count * cost, threads), count, run);
   }
 
   template <typename Formula>

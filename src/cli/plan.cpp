@@ -6,6 +6,7 @@
 #include "src/config/option_table.hpp"
 #include "src/config/option_value.hpp"
 #include "src/config/schedule.hpp"
+#include "src/config/words.hpp"
 #include "src/plan/explanation.hpp"
 #include "src/plan/time_model.hpp"
 
@@ -53,11 +54,10 @@ void plan(const Call& call) {
     call.print(fmt::format("      disk: {} for the result and one checkpoint", in_units(disk_bytes)));
     const double steps =
         static_cast<double>(Schedule(assignment.options, std::ssize(assignment.training)).total_steps());
-    call.print(fmt::format("      time: an estimated {:.3g} s a step of {} pairs, {:.0f} tokens/s{}",
-                           chosen.main.step_seconds, workload.pairs_per_step, tokens_per_s,
-                           known || options.max_steps > 0
-                               ? fmt::format(", {:.3g} hours in all", steps * chosen.main.step_seconds / 3600)
-                               : ""));
+    call.print(fmt::format(
+        "      time: an estimated {:.3g} s a step of {} pairs, {:.0f} tokens/s{}", chosen.main.step_seconds,
+        workload.pairs_per_step, tokens_per_s,
+        known || options.max_steps > 0 ? ", " + duration(steps * chosen.main.step_seconds) + " in all" : ""));
     call.print(fmt::format("      assumes: {}", assumed_speeds(hardware)));
     if (!known)
       call.print(fmt::format("      assumes: both answers of every pair fill {} tokens, as the data is not here",

@@ -59,6 +59,9 @@ Specs model_options() {
        .member = &Options::fp16,
        .help = "Taken as bf16: true, which needs no loss scaling.",
        .changes_result = false},
+      {.name = "fp8",
+       .member = &Options::fp8,
+       .help = "Compute the layers' large products in FP8, on a Hopper GPU. It is faster, and scores are noisier."},
       {.name = "random_weights",
        .member = &Options::random_weights,
        .help = "Make seeded weights from config.json alone, to rehearse a run at full size."},
@@ -432,7 +435,7 @@ const std::vector<OptionGroup>& option_groups() {
       {"For plan and job", leaving_result_alone(hardware_options()), "plan and job"},
       {"For job", leaving_result_alone(job_options()), "job"},
       {"For export", leaving_result_alone(export_options()), "export"},
-      {"For bench", bench_options(), "bench"},
+      {"For bench and plan", bench_options(), "bench and plan"},
   };
   return groups;
 }

@@ -62,6 +62,7 @@ struct Options {
   std::string dtype = "float32";
   bool bf16 = true;
   bool fp16 = false;
+  bool fp8 = false;
   bool random_weights = false;
 
   // Quantization

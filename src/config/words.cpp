@@ -1,5 +1,7 @@
 #include "src/config/words.hpp"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <cctype>
 #include <charconv>
@@ -111,6 +113,11 @@ std::optional<double> as_number(std::string_view text) {
 bool means_unset(std::string_view text) {
   const std::string word = lower_case(trimmed(text));
   return word.empty() || word == "null" || word == "none" || word == "~";
+}
+
+std::string duration(double seconds) {
+  if (seconds < 120) return fmt::format("{:.3g} s", seconds);
+  return seconds < 7200 ? fmt::format("{:.3g} min", seconds / 60) : fmt::format("{:.1f} h", seconds / 3600);
 }
 
 }  // namespace dpo

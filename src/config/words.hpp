@@ -26,4 +26,7 @@ std::optional<double> as_number(std::string_view text);
 /// Nothing, null, none or ~, in any case.
 bool means_unset(std::string_view text);
 
+/// In seconds, minutes or hours, whichever reads best.
+std::string duration(double seconds);
+
 }  // namespace dpo

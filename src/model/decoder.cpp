@@ -48,7 +48,9 @@ Tensor Decoder::run(const Wave& wave, const ModelWeights& weights, const Dropout
 
   const ModuleTensors embedding = weights.acquire(kEmbeddingUnit, layer_unit(0))[Module::table];
   if (embedding.exact) {
-    backend_.look_up(input_of(0), embedding.exact, wave.tables.ids, wave.tables.positions);
+    // Autocast hands a norm the embedding whole, but rounds it for a product that reads it directly.
+    const bool meets_norm = !model_.names.attention_norm.empty();
+    backend_.look_up(input_of(0), embedding.exact, wave.tables.ids, meets_norm ? wave.tables.positions : Tensor{});
   } else {
     backend_.gather_rows(input_of(0), embedding.weight, wave.tables.ids);
   }

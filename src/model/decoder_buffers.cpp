@@ -1,6 +1,7 @@
 #include "src/model/decoder_buffers.hpp"
 
 #include "kernels/objective.hpp"
+#include "src/model/parameters.hpp"
 
 namespace dpo {
 namespace {
@@ -47,6 +48,20 @@ LayerRecord take_record(const Taker& take, const Architecture& model, const Exte
           .mlp_output_scales = take.floats(normed_outputs)};
 }
 
+std::vector<Fp8Rooms> take_fp8_rooms(Arena& arena, const Architecture& model, const DecoderShape& shape) {
+  const std::int64_t widest = std::max({model.width, 2 * model.mlp_width, shape.attention.qkv_width()});
+  const Fp8Room tokens(arena, shape.chunk.tokens, widest + shape.margin);
+  std::vector<Fp8Rooms> rooms;
+  for (const Module linear : kLinearModules) {
+    const std::int64_t inputs = inputs_of(model, linear);
+    std::int64_t outputs = 0;
+    for (const LinearPart& part : parts_of(model, linear)) outputs += part.outputs;
+    rooms.push_back({tokens, Fp8Room(arena, outputs, inputs + shape.margin),
+                     Fp8Room(arena, shape.has_backward ? inputs : 0, outputs + shape.margin)});
+  }
+  return rooms;
+}
+
 LayerScratch take_scratch(const Taker& take, const Architecture& model) {
   const DecoderShape& shape = take.shape;
   const Extent backward = shape.has_backward ? shape.chunk : Extent{};
@@ -59,7 +74,8 @@ LayerScratch take_scratch(const Taker& take, const Architecture& model) {
           .rotary_table = take.floats(shape.attention.longest, model.rotated_columns()),
           .second_rotary_table = take.floats(shape.attention.longest, 2 * std::ssize(model.second_rope_frequencies)),
           .branch = take.with_margin(model.has_output_norms() ? shape.chunk.tokens : 0, model.width),
-          .attention_workspace = take.arena.take(take.part, Memory::device, DType::uint8, shape.attention_bytes)};
+          .attention_workspace = take.arena.take(take.part, Memory::device, DType::uint8, shape.attention_bytes),
+          .fp8 = shape.is_fp8 ? take_fp8_rooms(take.arena, model, shape) : std::vector<Fp8Rooms>{}};
 }
 
 HeadBuffers take_head(const Taker& keep, const Taker& scratch, const Architecture& model) {

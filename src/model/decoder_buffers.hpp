@@ -6,6 +6,7 @@
 #include "kernels/arena.hpp"
 #include "kernels/attention.hpp"
 #include "src/model/architecture.hpp"
+#include "src/model/fp8_product.hpp"
 #include "src/model/wave.hpp"
 
 namespace dpo {
@@ -20,6 +21,7 @@ struct DecoderShape {
   AttentionShape attention;
   std::int64_t attention_bytes = 0;
 
+  bool is_fp8 = false;
   bool has_backward = false;
   bool trains_head = false;
   bool has_dropout = false;
@@ -63,6 +65,7 @@ struct LayerScratch {
   Tensor second_rotary_table;  ///< likewise, only with a second RoPE
   Tensor branch;               ///< [tokens, width], only with output norms: what one gives, or its input's gradient
   Tensor attention_workspace;
+  std::vector<Fp8Rooms> fp8;  ///< by linear module, only with FP8
 };
 
 struct HeadBuffers {

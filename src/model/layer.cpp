@@ -7,10 +7,15 @@ Layer::Layer(const Pass& pass, std::int64_t index, const UnitTensors& weights)
       backend_(pass.backend),
       index_(index),
       weights_(weights),
-      qkv_(backend_, pass.model, index, Module::qkv, weights[Module::qkv], pass.adapter),
-      output_(backend_, pass.model, index, Module::output, weights[Module::output], pass.adapter),
-      gate_up_(backend_, pass.model, index, Module::gate_up, weights[Module::gate_up], pass.adapter),
-      down_(backend_, pass.model, index, Module::down, weights[Module::down], pass.adapter) {}
+      qkv_(linear(Module::qkv)),
+      output_(linear(Module::output)),
+      gate_up_(linear(Module::gate_up)),
+      down_(linear(Module::down)) {}
+
+Linear Layer::linear(Module module) const {
+  const Fp8Rooms* fp8 = pass_.scratch.fp8.empty() ? nullptr : &pass_.scratch.fp8[static_cast<int>(module)];
+  return {backend_, pass_.model, index_, module, weights_[module], pass_.adapter, fp8};
+}
 
 void Layer::forward(const Chunk& chunk, const Tensor& input, const LayerRecord& record, const Tensor& output) const {
   const auto masks = dropout(chunk);

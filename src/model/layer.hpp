@@ -31,6 +31,7 @@ class Layer {
                 const UnitTensors& gradients, bool trains_below) const;
 
  private:
+  [[nodiscard]] Linear linear(Module module) const;
   /// The input of attention or the MLP: the residual stream, through the family's norm if it has one.
   void enter_branch(const Norm& input_norm, const Tensor& out) const;
   void enter_branch_backward(const Norm& input_norm, const Tensor& d_out, const Tensor& d_hidden,

@@ -5,14 +5,19 @@
 namespace dpo {
 
 Linear::Linear(Backend& backend, const Architecture& model, std::int64_t layer, Module module,
-               const ModuleTensors& weights, const Adapter* adapter)
+               const ModuleTensors& weights, const Adapter* adapter, const Fp8Rooms* fp8)
     : backend_(backend),
       weight_(weights.weight),
       bias_(weights.bias),
       identity_(layer * kModules + static_cast<int>(module)) {
+  if (fp8 != nullptr) {
+    fp8_forward_.emplace(fp8->tokens, fp8->weight);
+    fp8_backward_.emplace(fp8->tokens, fp8->transposed_weight);
+  }
   if (!weights.lora_a) return;
   scale_ = adapter->scale();
-  adapter_ = {weight_, weights.lora_a, weights.lora_b, round_up(weights.lora_a.rows, 8)};  // 16-byte rows
+  adapter_ = {weight_, weights.lora_a, weights.lora_b,
+              round_up(weights.lora_a.rows, fp8 != nullptr ? 16 : 8)};  // 16-byte rows
   std::int64_t first_output = 0;
   for (const LinearPart& part : parts_of(model, module)) {
     if (adapter->targets[layer][static_cast<int>(part.projection)]) {
@@ -57,7 +62,8 @@ void Linear::adapt(const Tensor& x, const std::optional<AdapterDropout>& dropout
 void Linear::forward(const Tensor& x, const Tensor& y, const Tensor& addend,
                      const std::optional<AdapterDropout>& dropout) const {
   adapt(x, dropout);
-  backend_.multiply({y, plain(widened(x)), transposed(widened(weight_)), 1, addend, bias_});
+  const Product product{y, plain(widened(x)), transposed(widened(weight_)), 1, addend, bias_};
+  fp8_forward_ ? fp8_forward_->multiply(backend_, product, adapter_.width) : backend_.multiply(product);
 }
 
 void Linear::adapter_backward(const Tensor& x, const Tensor& dy, const ModuleTensors& gradients,
@@ -83,9 +89,10 @@ void Linear::backward(const Tensor& x, const Tensor& dy, const Tensor& dx, const
   if (gradients.bias) backend_.add_column_sums(gradients.bias, dy);
   if (adapter_.parts > 0) adapter_backward(x, dy, gradients, dropout);
   if (!dx) return;
-  if (!dropout) return backend_.multiply({dx, plain(widened(dy)), plain(weight_.top(weight_.rows + adapter_.width))});
-  backend_.multiply({dx, plain(dy), plain(weight_)});
-  for (int part = 0; part < adapter_.parts; ++part) {
+  const std::int64_t terms = weight_.rows + (dropout ? 0 : adapter_.width);  // a mask keeps the adapter's share apart
+  const Product product{dx, plain(dy.column_range(0, terms)), plain(weight_.top(terms))};
+  fp8_backward_ ? fp8_backward_->multiply(backend_, product, 0) : backend_.multiply(product);
+  for (int part = 0; dropout && part < adapter_.parts; ++part) {
     const Tensor unmasked = Tensor::dense(dropout->scratch.data, dx.type, dx.rows, dx.columns);
     backend_.multiply({unmasked, plain(columns_of(margin_of(dy), part)), plain(rows_of(adapter_.a, part))});
     backend_.drop(dx, unmasked, dx, mask_of(*dropout, part));

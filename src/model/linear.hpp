@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "kernels/backend.hpp"
+#include "src/model/fp8_product.hpp"
 #include "src/model/parameters.hpp"
 
 namespace dpo {
@@ -21,9 +22,10 @@ struct AdapterDropout {
 /// would read and write each of y and dx once more, and round twice.
 class Linear {
  public:
-  /// Writes the adapter into the weight's margins.
+  /// Writes the adapter into the weight's margins. With `fp8`, those two products are FP8; gradients of weights never
+  /// are.
   Linear(Backend& backend, const Architecture& model, std::int64_t layer, Module module, const ModuleTensors& weights,
-         const Adapter* adapter);
+         const Adapter* adapter, const Fp8Rooms* fp8);
 
   /// Fills the margin of `x`, which is all that backward() needs of forward().
   void adapt(const Tensor& x, const std::optional<AdapterDropout>& dropout) const;
@@ -50,6 +52,7 @@ class Linear {
   AdapterPlacement adapter_;
   float scale_ = 0;
   std::uint64_t identity_;  ///< tells this module's dropout masks from all others'
+  mutable std::optional<Fp8Product> fp8_forward_, fp8_backward_;
 };
 
 }  // namespace dpo

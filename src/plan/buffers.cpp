@@ -51,6 +51,7 @@ DecoderShape decoder_shape(const Architecture& model, const Job& job, bool train
           .attention = attention,
           .attention_bytes =
               hardware.is_gpu ? cuda_attention_bytes(attention) : portable_attention_bytes(attention, hardware.threads),
+          .is_fp8 = job.is_fp8,
           .has_backward = trains,
           .trains_head = trains && job.trains_head(),
           .has_dropout = trains && job.dropout > 0,
@@ -110,7 +111,7 @@ Buffers::Buffers(Arena& arena, const Job& job, const JobUnits& units, const Layo
     gradients.emplace(arena, *units.trained_floats,
                       GradientPlacement{trained.sharding.ranks, hardware.ranks, is_whole, is_on_host});
     optimizer.emplace(arena, *units.trained_floats, job.compute_type, trained.sharding, layout.offload_optimizer,
-                      is_synced);
+                      layout.relays_optimizer(), is_synced);
   }
 
   const std::int64_t table_bytes = WaveTables::in(nullptr, layout.chunk * layout.chunks_per_wave).bytes;

@@ -22,6 +22,9 @@ struct Layout {
   Extent chunk;
   std::int64_t chunks_per_wave = 1;
   std::int64_t kept_layers = 0;
+
+  /// Whether the device does half of an offloaded update. It needs the gradients and the weights there.
+  [[nodiscard]] bool relays_optimizer() const { return offload_optimizer && !offload_param; }
 };
 
 /// How a job's tensors lie in units.

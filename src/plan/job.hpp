@@ -55,12 +55,15 @@ struct Job {
   ModelSpec reference;
   bool trains = false;
   DType compute_type = DType::float32;
+  bool is_fp8 = false;  ///< in the layers' large products
   float dropout = 0;
 
   [[nodiscard]] bool trains_all() const { return trains && !policy.adapter; }
   [[nodiscard]] bool trains_head() const { return trains && (!policy.adapter || policy.adapter->copies_head()); }
   /// The job that scores an own copy of the reference before the policy is loaded.
-  [[nodiscard]] Job reference_alone() const { return {.policy = reference, .compute_type = compute_type}; }
+  [[nodiscard]] Job reference_alone() const {
+    return {.policy = reference, .compute_type = compute_type, .is_fp8 = is_fp8};
+  }
 };
 
 /// What a plan must know of the data.

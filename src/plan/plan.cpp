@@ -12,7 +12,8 @@ namespace {
 constexpr std::int64_t kMiB = std::int64_t{1} << 20;
 
 // What a rank takes outside its arenas, measured on an H100 with CUDA 13.
-constexpr std::int64_t kCudaBytes = 800 * kMiB;  // the context, kernels and cuBLASLt's workspace
+constexpr std::int64_t kCudaBytes = 800 * kMiB;    // the context, kernels and cuBLASLt's workspace
+constexpr std::int64_t kPinnedPerTableByte = 512;  // the GPU's page tables for pinned memory
 constexpr std::int64_t kNcclBytes = 400 * kMiB;
 constexpr std::int64_t kGpuProcessBytes = 750 * kMiB;
 constexpr std::int64_t kNcclHostBytes = 320 * kMiB;
@@ -157,9 +158,10 @@ class Search {
     const std::int64_t on_host = bytes.of(Memory::pinned) + bytes.of(Memory::host) +
                                  (is_gpu ? kGpuProcessBytes + (hardware_.ranks > 1 ? kNcclHostBytes : 0)
                                          : kCpuProcessBytes + bytes.of(Memory::device));
-    Phase phase{layout, bytes,
-                bytes.of(Memory::device) + (!is_gpu ? 0 : kCudaBytes + (hardware_.ranks > 1 ? kNcclBytes : 0)),
-                on_host * hardware_.ranks_in_node, step_seconds(job_, units_, layout, workload_, hardware_)};
+    const std::int64_t in_driver =
+        kCudaBytes + bytes.of(Memory::pinned) / kPinnedPerTableByte + (hardware_.ranks > 1 ? kNcclBytes : 0);
+    Phase phase{layout, bytes, bytes.of(Memory::device) + (is_gpu ? in_driver : 0), on_host * hardware_.ranks_in_node,
+                step_seconds(job_, units_, layout, workload_, hardware_)};
     phase.fits = excess(phase) <= 1;
     return phase;
   }

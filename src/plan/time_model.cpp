@@ -7,6 +7,9 @@
 namespace dpo {
 namespace {
 
+constexpr double kFp8Gain = 1.7;    // with a scale for each row, over bf16
+constexpr double kRelayGain = 1.3;  // of a host update that the device takes half of
+
 /// Operations or bytes a second.
 struct Speeds {
   double products, memory, host_link, node_link, network, host_updates;
@@ -65,7 +68,9 @@ class Step {
     const double backward =
         overlap(pass(products + 0.75 * again, 2.5 + again, head) + expanding(units_.base), fetch + stash + reducing());
     const double first_passes = (forward + (layout_.precomputes_reference ? 0 : reference)) / waves_;
-    return reference + forward + backward + updating(first_passes);
+    const double steps =
+        workload_.visits * static_cast<double>(workload_.total.pairs) / static_cast<double>(workload_.pairs_per_step);
+    return reference + forward + backward + updating(first_passes * std::max(0.0, 1 - 1 / steps));
   }
 
  private:
@@ -74,14 +79,19 @@ class Step {
     const ForwardWork& work = workload_.work;
     const double repeats =
         static_cast<double>(workload_.total.attention_rows) / static_cast<double>(workload_.total.tokens);
-    const double products =
-        share_ * (layers * work.layers + 2 * repeats * attention * work.attention + head * work.head);
+    const double weight_gradients = job_.trains_all() && layers >= 2 ? 1 : 0;
+    const double rounded = job_.is_fp8 ? layers - weight_gradients : 0;
+    const double products = share_ * ((layers - rounded + rounded / kFp8Gain) * work.layers +
+                                      2 * repeats * attention * work.attention + head * work.head);
     const Architecture& model = job_.policy.architecture;
     // The passes over activations between the products, which LoRA's thin products nearly double.
     const double touched =
         (10 + 3.0 * model.mlp_width / model.width) * (job_.policy.adapter ? 1.8 : 1) * hidden_bytes();
     const double slowdown = hardware_.is_gpu && job_.compute_type == DType::float32 ? 15 : 1;
-    return products * slowdown / (speed_.products * busy_) + layers * touched / speed_.memory;
+    // FP8 reads 2 bytes and writes 1 of each factor, the weights once a wave.
+    const double rounding = 3 * waves_ * static_cast<double>(model.layers * linear_weights(model)) +
+                            1.5 * (3 + 1.5 * model.mlp_width / model.width) * hidden_bytes();
+    return products * slowdown / (speed_.products * busy_) + (layers * touched + rounded * rounding) / speed_.memory;
   }
 
   [[nodiscard]] double hidden_bytes() const {
@@ -121,10 +131,11 @@ class Step {
            (once + (is_on_host ? 2 * owned_bytes() / speed_.host_link : 0));
   }
 
-  /// A host update hides behind the next step's first passes.
+  /// A host update hides behind the next step's first passes, if there is a next step.
   [[nodiscard]] double updating(double hidden) const {
     if (!layout_.offload_optimizer) return 9 * owned_bytes() / speed_.memory;
-    const double on_host = owned_bytes() / size_of(DType::float32) / speed_.host_updates;
+    const double on_host = owned_bytes() / size_of(DType::float32) / speed_.host_updates /
+                           (layout_.relays_optimizer() && hardware_.is_gpu ? kRelayGain : 1);
     return overlap(hidden, on_host) - hidden + 9 * owned_bytes() / speed_.memory;
   }
 
@@ -145,7 +156,9 @@ double needed_operations(const Job& job, const ForwardWork& work, bool is_refere
          3 * work.attention;
 }
 
-double peak_operations(const Hardware& hardware) { return speeds_of(hardware).products; }
+double peak_operations(const Job& job, const Hardware& hardware) {
+  return speeds_of(hardware).products * (job.is_fp8 ? kFp8Gain : 1);
+}
 
 double step_seconds(const Job& job, const JobUnits& units, const Layout& layout, const Workload& workload,
                     const Hardware& hardware) {

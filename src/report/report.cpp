@@ -6,6 +6,7 @@
 #include <set>
 #include <sstream>
 
+#include "src/config/words.hpp"
 #include "src/data/text.hpp"
 #include "src/report/statistics.hpp"
 
@@ -33,11 +34,6 @@ std::vector<std::pair<std::string, double>> time_shares(const RunLog& run) {
   }
   for (auto& share : shares) share.second /= step;
   return shares;
-}
-
-std::string duration(double seconds) {
-  if (seconds < 120) return fmt::format("{:.3g} s", seconds);
-  return seconds < 7200 ? fmt::format("{:.3g} min", seconds / 60) : fmt::format("{:.1f} h", seconds / 3600);
 }
 
 /// `head`, then `text` wrapped in a column that starts where `head` ends.

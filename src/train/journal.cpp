@@ -107,10 +107,11 @@ void Journal::account_for(const StepRecord& record, const ForwardWork& work, dou
   const Hardware& hardware = assignment_.hardware;
   const Plan& plan = assignment_.plan;
   const double operations = needed_operations(assignment_.job, work, !plan.main.layout.precomputes_reference);
-  last_step_.insert(last_step_.end(),
-                    {{"share_of_peak", operations / seconds / hardware.ranks / peak_operations(hardware)},
-                     {"planned_gpu_bytes", hardware.is_gpu ? static_cast<double>(plan.gpu_bytes()) : 0},
-                     {"planned_host_bytes", static_cast<double>(plan.host_bytes()) / hardware.ranks_in_node}});
+  last_step_.insert(
+      last_step_.end(),
+      {{"share_of_peak", operations / seconds / hardware.ranks / peak_operations(assignment_.job, hardware)},
+       {"planned_gpu_bytes", hardware.is_gpu ? static_cast<double>(plan.gpu_bytes()) : 0},
+       {"planned_host_bytes", static_cast<double>(plan.host_bytes()) / hardware.ranks_in_node}});
 }
 
 void Journal::check_first_step(const StepRecord& record, double loss) {

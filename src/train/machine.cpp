@@ -99,7 +99,7 @@ void Machine::take_gpu(const std::vector<Gpu>& gpus, bool may_share) {
 
 Cluster Machine::start() {
   // Beside a GPU, one core stays free to launch its kernels.
-  host_ = make_portable_backend(hardware_.is_gpu ? std::max(1, hardware_.threads - 1) : hardware_.threads);
+  host_ = make_portable_backend(hardware_.is_gpu ? std::max(1, hardware_.threads - 1) : hardware_.threads, gpu_index_);
   if (hardware_.is_gpu) gpu_ = make_cuda_backend(gpu_index_);
   collectives_ = gpu_ ? make_nccl_collectives(world_, *gpu_, shares_gpus_) : make_mpi_collectives(world_);
   return {world_, gpu_ ? *gpu_ : *host_, *host_, *collectives_};

@@ -60,6 +60,24 @@ void check_gpu_sizes(const ModelSpec& model) {
                   (model.folder / "config.json").string(), sizes.width, sizes.mlp_width, sizes.head_width));
 }
 
+void check_fp8(const Job& job, const Hardware& hardware) {
+  if (!hardware.is_gpu || hardware.capability / 10 != 9) {
+    throw InputError(
+        fmt::format("fp8: it needs products with a scale for each row, which cuBLAS has for Hopper GPUs (H100, H200) "
+                    "alone, and this run is on {}. Set fp8: false.",
+                    hardware.is_gpu ? "an " + hardware.name : "the CPU"));
+  }
+  if (job.compute_type != DType::bfloat16)
+    throw InputError("fp8: the rest of a layer computes in bf16. Set bf16: true, or fp8: false.");
+  for (const ModelSpec* model : {&job.policy, &job.reference}) {
+    const Architecture& sizes = model->architecture;
+    if (sizes.width % 16 == 0 && sizes.mlp_width % 16 == 0) continue;
+    throw InputError(fmt::format(
+        "{}: for FP8, hidden_size and intermediate_size must be multiples of 16; they are {} and {}. Set fp8: false.",
+        (model->folder / "config.json").string(), sizes.width, sizes.mlp_width));
+  }
+}
+
 void check_vocabulary(const ModelSpec& policy, const ModelSpec& reference, const fs::path& tokenizer) {
   bool agree = policy.architecture.vocabulary == reference.architecture.vocabulary;
   if (has_vocabulary(tokenizer) && has_vocabulary(reference.folder)) {
@@ -216,6 +234,8 @@ Job Setup::job(const Hardware& hardware, bool trains) {
     check_gpu_sizes(job.policy);
     check_gpu_sizes(job.reference);
   }
+  job.is_fp8 = options_.fp8;
+  if (job.is_fp8) check_fp8(job, hardware);
   return job;
 }
 

@@ -24,10 +24,10 @@ AdamStep adam_step(const AdamSettings& adam, const Update& update, std::int64_t 
 }  // namespace
 
 OptimizerBuffers::OptimizerBuffers(Arena& arena, const ModelLayout& floats, DType working_type, Sharding owners,
-                                   bool on_host, bool has_average)
+                                   bool on_host, bool relays, bool has_average)
     : layout(floats), sharding(owners), is_on_host(on_host) {
-  const Memory memory = on_host ? Memory::host : Memory::device;
-  std::int64_t largest = 0;
+  const Memory memory = relays ? Memory::pinned : on_host ? Memory::host : Memory::device;
+  std::int64_t largest = 0, all = 0;
   for (const UnitLayout& unit : layout.units) {
     const std::int64_t count = owned_elements(unit, sharding.ranks);
     const Memory weights =
@@ -37,10 +37,18 @@ OptimizerBuffers::OptimizerBuffers(Arena& arena, const ModelLayout& floats, DTyp
                       arena.take(Part::optimizer, memory, DType::float32, count),
                       arena.take(Part::reference, weights, DType::float32, has_average ? count : 0)});
     largest = std::max(largest, count);
+    all += count;
   }
   const std::int64_t staged = on_host ? std::min(largest, kStageElements) : 0;
   for (Tensor& stage : gradient_stages) stage = arena.take(Part::scratch, Memory::pinned, DType::float32, staged);
   for (Tensor& stage : working_stages) stage = arena.take(Part::scratch, Memory::pinned, working_type, staged);
+  if (!relays) return;
+  const std::int64_t slot_size = std::min(ceil_div(largest, 2), kStageElements);
+  // Offloading is to free the device, so the slots take back a sixteenth at most.
+  relay_slots.resize(std::clamp<std::int64_t>(all / 16 / slot_size, 1, StateRelay::kSlots));
+  for (StateStretch& slot : relay_slots) {
+    for (Tensor& vector : slot) vector = arena.take(Part::scratch, Memory::device, DType::float32, slot_size);
+  }
 }
 
 Optimizer::Optimizer(const Cluster& cluster, OptimizerBuffers buffers, const AdamSettings& settings,
@@ -52,7 +60,8 @@ Optimizer::Optimizer(const Cluster& cluster, OptimizerBuffers buffers, const Ada
       weights_(weights),
       averaged_(averaged),
       downloaded_{cluster.backend.make_event(), cluster.backend.make_event()},
-      uploaded_{cluster.backend.make_event(), cluster.backend.make_event()} {}
+      uploaded_{cluster.backend.make_event(), cluster.backend.make_event()},
+      relay_(cluster.backend, buffers_.relay_slots) {}
 
 void Optimizer::publish() {
   const auto round_into = [&](WeightStore& store, Tensor OptimizerBuffers::Shard::*source) {
@@ -94,47 +103,53 @@ void Optimizer::apply(const Update& update, std::int64_t step) {
   const int rank = rank_in(buffers_.sharding.group, cluster_.world);
   rewrite(weights_, true, [&](Backend& backend, const Stretch& part) {
     const OptimizerBuffers::Shard& shard = buffers_.shards[part.unit];
-    const auto stretch_of = [&](const Tensor& vector) { return vector.row_range(part.first, part.working.rows); };
     AdamStep adam = adam_step(settings_, update, step);
     adam.decayed_count = buffers_.layout.units[part.unit].decaying_bytes / size_of(DType::float32) -
                          (rank * shard.masters.rows + part.first);
-    backend.adam({stretch_of(shard.masters), stretch_of(shard.first_moments), stretch_of(shard.second_moments),
-                  part.gradients, part.working},
-                 adam);
+    backend.adam({part.state[0], part.state[1], part.state[2], part.gradients, part.working}, adam, part.stream);
   });
   if (!update.average_mix) return;
   const auto mix = static_cast<float>(*update.average_mix);
   rewrite(*averaged_, false, [&](Backend& backend, const Stretch& part) {
-    const OptimizerBuffers::Shard& shard = buffers_.shards[part.unit];
-    const Tensor average = shard.average.row_range(part.first, part.working.rows);
-    backend.blend(average, 1 - mix, shard.masters.row_range(part.first, average.rows), mix, Stream::compute);
+    const Tensor average = buffers_.shards[part.unit].average.row_range(part.first, part.working.rows);
+    backend.blend(average, 1 - mix, part.state[0], mix, Stream::compute);
     backend.convert(part.working, average);
   });
 }
 
-Tensor Optimizer::working_shard(const WeightStore& store, int unit) const {
-  return Tensor::dense(store.shard(unit).data, store.layout().type, buffers_.shards[unit].masters.rows);
+Optimizer::Stretch Optimizer::stretch_of(const WeightStore& store, int unit, std::int64_t first,
+                                         std::int64_t count) const {
+  const OptimizerBuffers::Shard& shard = buffers_.shards[unit];
+  const auto cut = [&](const Tensor& vector) { return vector.row_range(first, count); };
+  const Tensor working = Tensor::dense(store.shard(unit).data, store.layout().type, shard.masters.rows);
+  return {unit,
+          first,
+          cut(gradients_.shard(unit)),
+          cut(working),
+          {cut(shard.masters), cut(shard.first_moments), cut(shard.second_moments)}};
 }
 
 void Optimizer::rewrite(WeightStore& store, bool reads_gradients, const Kernel& kernel) {
   if (buffers_.is_on_host) return rewrite_on_host(store, reads_gradients, kernel);
   for (int unit = 0; unit < store.units(); ++unit) {
-    kernel(cluster_.backend, {unit, 0, gradients_.shard(unit), working_shard(store, unit)});
+    kernel(cluster_.backend, stretch_of(store, unit, 0, buffers_.shards[unit].masters.rows));
     store.publish(unit, Stream::compute);
   }
 }
 
 void Optimizer::rewrite_on_host(WeightStore& store, bool reads_gradients, const Kernel& kernel) {
   Device& device = cluster_.backend;
-  const std::int64_t stage_size = buffers_.working_stages[0].rows;
-  std::vector<Stretch> stretches;  // in the order in which the next pass wants them
+  const bool relays = reads_gradients && !buffers_.relay_slots.empty();
+  const std::int64_t stride = (relays ? 2 : 1) * kStageElements;
+  std::vector<Stretch> stretches, relayed;  // in the order in which the next pass wants them
   for (int unit = 0; unit < store.units(); ++unit) {
-    const Tensor working = working_shard(store, unit);
-    if (working.rows == 0) store.publish(unit, Stream::from_host);
-    for (std::int64_t first = 0; first < working.rows; first += stage_size) {
-      const std::int64_t count = std::min(stage_size, working.rows - first);
-      stretches.push_back(
-          {unit, first, gradients_.shard(unit).row_range(first, count), working.row_range(first, count)});
+    const std::int64_t elements = buffers_.shards[unit].masters.rows;
+    if (elements == 0) store.publish(unit, Stream::from_host);
+    for (std::int64_t first = 0; first < elements; first += stride) {
+      const std::int64_t count = std::min(stride, elements - first);
+      const std::int64_t on_device = relays ? count / 2 : 0;
+      stretches.push_back(stretch_of(store, unit, first, count - on_device));
+      relayed.push_back(stretch_of(store, unit, first + count - on_device, on_device));
     }
   }
   const bool downloads = reads_gradients && !gradients_.is_on_host();
@@ -158,10 +173,21 @@ void Optimizer::rewrite_on_host(WeightStore& store, bool reads_gradients, const 
     kernel(cluster_.host, staged);
     if (uploads) device.copy(target.working, staged.working, Stream::from_host);
     device.record(uploaded_[turn], Stream::from_host);
-    if (index + 1 == stretches.size() || stretches[index + 1].unit != target.unit) {
-      store.publish(target.unit, Stream::from_host);
+    const bool ends_unit = index + 1 == stretches.size() || stretches[index + 1].unit != target.unit;
+    if (!relays) {
+      if (ends_unit) store.publish(target.unit, Stream::from_host);
+      continue;
     }
+    const Stretch& part = relayed[index];
+    const auto update = [&](const StateStretch& state) {
+      kernel(cluster_.backend, {part.unit, part.first, part.gradients, part.working, state, Stream::update});
+    };
+    // Only once the masters are home, since the device reads the norms and the embedding from there.
+    relay_.send(part.state, update, [&store, ends_unit, unit = part.unit] {
+      if (ends_unit) store.publish(unit, Stream::to_host);
+    });
   }
+  relay_.drain();
 }
 
 }  // namespace dpo

@@ -97,8 +97,10 @@ TEST(Adam, SmallStepsMoveAWeightThatBf16CouldNotHold) {
   const auto single = [&](float value) { return bench.upload(DType::float32, std::vector{value}); };
   const AdamState state{single(0.02F), single(0), single(0), single(0.3F), bench.values(1)};
   for (int step = 1; step <= 1000; ++step) {
-    backend->adam(state, {1, 0.9F, 0.999F, 0.1F, 0.001F, 1e-8F, static_cast<float>(5e-7 / (1 - std::pow(0.9, step))),
-                          static_cast<float>(1 / std::sqrt(1 - std::pow(0.999, step)))});
+    backend->adam(state,
+                  {1, 0.9F, 0.999F, 0.1F, 0.001F, 1e-8F, static_cast<float>(5e-7 / (1 - std::pow(0.9, step))),
+                   static_cast<float>(1 / std::sqrt(1 - std::pow(0.999, step)))},
+                  Stream::compute);
   }
   EXPECT_NEAR(bench.floats(state.masters)[0], 0.0195, 1e-6);
   EXPECT_NEAR(bench.floats(state.working)[0], 0.0195, 0.0195 / 256);

@@ -3,7 +3,6 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <cmath>
 #include <functional>
 #include <numeric>
 #include <thread>
@@ -139,7 +138,7 @@ Results updates(Workbench& bench) {
   const AdamState state{bench.random(kFloat, kCount), bench.zeros(kFloat, kCount), bench.zeros(kFloat, kCount),
                         bench.random(kFloat, kCount), bench.values(kCount)};
   for (int step = 0; step < 2; ++step)
-    bench.on.adam(state, {0.5F, 0.9F, 0.999F, 0.1F, 0.001F, 1e-8F, 1, 30, 0.9F, 4'000'000});
+    bench.on.adam(state, {0.5F, 0.9F, 0.999F, 0.1F, 0.001F, 1e-8F, 1, 30, 0.9F, 4'000'000}, Stream::compute);
   bench.on.blend(state.gradients, 0.4F, state.masters, 0.6F, Stream::compute);
   const Tensor total = bench.zeros(DType::uint8, sizeof(double));
   bench.on.sum_squares(total.row<double>(), state.gradients);
@@ -221,15 +220,6 @@ const std::vector<Operation> kOperations = {
     {"quantized", quantized},
     {"losses", losses}};
 
-double relative_error(const std::vector<float>& got, const std::vector<float>& wanted) {
-  double errors = 0, sizes = 1e-30;
-  for (std::size_t i = 0; i < wanted.size(); ++i) {
-    errors += (double{got[i]} - wanted[i]) * (double{got[i]} - wanted[i]);
-    sizes += double{wanted[i]} * wanted[i];
-  }
-  return std::sqrt(errors / sizes);
-}
-
 class GpuTwin : public testing::TestWithParam<Operation> {};
 
 TEST_P(GpuTwin, AgreesWithPortable) {
@@ -249,6 +239,35 @@ TEST_P(GpuTwin, AgreesWithPortable) {
           << "result " << i << (type == kFloat ? " in float32" : " in bf16");
     }
   }
+}
+
+TEST(GpuFp8, AgreesWithPortable) {
+  std::string why_none;
+  const std::vector<Gpu> gpus = visible_gpus(why_none);
+  if (gpus.empty() || gpus.front().capability != 90) GTEST_SKIP() << "needs a Hopper GPU. " << why_none;
+  const auto run = [](Workbench bench) {
+    std::vector<std::vector<std::uint8_t>> bytes;
+    const auto rounded = [&](const Factor& values, const Fp8Margin& margin, bool is_right) {
+      const Factor codes{bench.zeros(DType::uint8, values.rows(), values.columns(), 16), is_right,
+                         bench.zeros(kFloat, values.rows())};
+      bench.on.to_fp8(codes, values, margin);
+      for (const Tensor& part : {codes.tensor, codes.scales}) bytes.push_back(bench.download<std::uint8_t>(part));
+      return codes;
+    };
+    const Tensor x = bench.values(kTokens, kMlp + 48, 16), weight = bench.values(1040, kMlp + 48, 16);
+    const Tensor y = bench.values(kTokens, 1040, kMargin), dx = bench.values(kTokens, kMlp + 48);
+    bench.on.multiply({y, rounded(plain(x), {48, 0.0625F}, false), rounded(plain(weight), {48, 16}, true), 1,
+                       bench.values(kTokens, 1040), bench.values(1040)});
+    bench.on.multiply(
+        {dx, rounded(plain(bench.values(kTokens, 1040)), {}, false), rounded(transposed(weight), {}, true)});
+    return std::tuple(bytes, bench.floats(y), bench.floats(dx));
+  };
+  const auto [wanted_bytes, wanted_y, wanted_dx] = run({*make_portable_backend(kThreads), kFloat});
+  const auto [bytes, y, dx] = run({*make_cuda_backend(0), DType::bfloat16});
+  for (std::size_t i = 0; i < bytes.size(); ++i) EXPECT_TRUE(bytes[i] == wanted_bytes[i]) << "codes or scales " << i;
+  // The tensor cores' shorter sums may cost as much as rounding the result to bf16 twice.
+  EXPECT_LT(relative_error(y, wanted_y), 0x1p-7);
+  EXPECT_LT(relative_error(dx, wanted_dx), 0x1p-7);
 }
 
 INSTANTIATE_TEST_SUITE_P(Operations, GpuTwin, testing::ValuesIn(kOperations),

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <memory>
 #include <vector>
@@ -62,5 +63,14 @@ class Workbench {
   std::vector<std::shared_ptr<std::byte>> blocks_;
   std::uint64_t seed_ = 0;
 };
+
+inline double relative_error(const std::vector<float>& got, const std::vector<float>& wanted) {
+  double errors = 0, sizes = 1e-30;
+  for (std::size_t i = 0; i < wanted.size(); ++i) {
+    errors += (double{got[i]} - wanted[i]) * (double{got[i]} - wanted[i]);
+    sizes += double{wanted[i]} * wanted[i];
+  }
+  return std::sqrt(errors / sizes);
+}
 
 }  // namespace dpo::test

@@ -131,6 +131,30 @@ TEST(Layout, SeveralChunksInAWaveEqualOne) {
   expect_same_steps(scratch / "chunks", scratch / "waves");
 }
 
+TEST(Fp8, IsRefusedWithoutHopper) {
+  const Scratch scratch;
+  EXPECT_TRUE(ended(run_case("lora-all", {"--fp8", "--device", "cpu", "--output_dir", scratch / "run"}), 2, "Hopper"));
+}
+
+TEST(GpuFp8, StartsAtLnTwoAndFollowsBf16) {
+  if (const std::string reason = why_not(Mode::gpu_bf16); !reason.empty()) GTEST_SKIP() << reason;
+  for (const char* name : {"lora-all", "full-qwen2", "qlora-nf4"}) {
+    const Scratch scratch;
+    const Words where = options_for(Mode::gpu_bf16);
+    const Outcome rounded = run_case(name, where + Words{"--fp8", "--output_dir", scratch / "fp8"});
+    if (ended(rounded, 2, "Hopper")) GTEST_SKIP() << rounded.err;
+    ASSERT_TRUE(ended(rounded, 0));
+    ASSERT_TRUE(ended(run_case(name, where + Words{"--output_dir", scratch / "bf16"}), 0));
+    const auto ratio = [&](const char* metric, int step) {
+      return series(scratch / "fp8", metric)[step] / series(scratch / "bf16", metric)[step];
+    };
+    EXPECT_NEAR(series(scratch / "fp8", "loss")[0], std::log(2), 1e-6) << name;
+    // Each product is off by 3.8%, and a gradient passes through a dozen or so.
+    EXPECT_NEAR(ratio("grad_norm", 0), 1, 0.15) << name;
+    EXPECT_NEAR(ratio("loss", 5), 1, 0.15) << name;
+  }
+}
+
 TEST(Plan, ARefusalComesFirstAndItsAdviceFits) {
   const Scratch scratch;
   const Words capped = {"--gpu_memory_gib", "0.012", "--output_dir", scratch / "run", "--max_steps", "1"};

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/backend.hpp"
+
+namespace dpo::cuda {
+
+/// Backend::to_fp8, from bf16.
+void to_fp8(const Factor& out, const Factor& input, const Fp8Margin& margin, cudaStream_t stream);
+
+}  // namespace dpo::cuda

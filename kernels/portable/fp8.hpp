@@ -1,0 +1,40 @@
+#pragma once
+
+// FP8 products, emulated. Nothing trains this way: it is what the GPU's are tested against.
+
+#include <vector>
+
+#include "kernels/backend.hpp"
+#include "kernels/math/fp8.hpp"
+#include "kernels/portable/launcher.hpp"
+
+namespace dpo::portable {
+
+inline void to_fp8(const Launcher& launcher, const Factor& out, const Factor& input, const Fp8Margin& margin) {
+  const std::int64_t columns = out.tensor.columns;
+  launcher.tasks("to_fp8", out.tensor.rows, columns, [=](std::int64_t row) {
+    const auto value = [&](std::int64_t column) {
+      if (input.is_transposed) return input.tensor.row<float>(column)[row];
+      return input.tensor.row<float>(row)[column] * (column < columns - margin.columns ? 1 : margin.gain);
+    };
+    float largest = 0;
+    for (std::int64_t column = 0; column < columns; ++column) largest = fmaxf(largest, fabsf(value(column)));
+    const float scale = *out.scales.row<float>(row) = math::fp8_scale(largest);
+    for (std::int64_t column = 0; column < columns; ++column) {
+      out.tensor.row<std::uint8_t>(row)[column] = math::fp8_code(value(column) / scale);
+    }
+  });
+}
+
+/// The values of an FP8 factor, kept in `values`.
+inline Factor from_fp8(const Factor& factor, std::vector<float>& values) {
+  const Tensor& codes = factor.tensor;
+  for (std::int64_t row = 0; row < codes.rows; ++row) {
+    for (std::int64_t column = 0; column < codes.columns; ++column) {
+      values.push_back(math::fp8_value(codes.row<std::uint8_t>(row)[column]) * *factor.scales.row<float>(row));
+    }
+  }
+  return {Tensor::dense(values.data(), DType::float32, codes.rows, codes.columns), factor.is_transposed};
+}
+
+}  // namespace dpo::portable
