@@ -10,6 +10,7 @@
 #include "mpi/watchdog.hpp"
 #include "src/config/checkpoint_options.hpp"
 #include "src/config/schedule.hpp"
+#include "src/train/content_hash.hpp"
 
 namespace dpo {
 namespace {
@@ -23,11 +24,15 @@ std::optional<std::filesystem::path> cache_folder_of(const World& world, const A
   const ModelSources& sources = assignment.sources.reference;
   if (!root || !sources.base.files) return std::nullopt;  // random weights rehearse the pass too
   std::string key;
+  for (const auto* files : {&sources.base.files, &sources.base.merged_files, &sources.adapter.files}) {
+    key += fmt::format("{} ", *files ? content_hash(world, **files, *root / "weights") : 0);
+  }
   world.on_leader([&] {
-    key = fmt::format("1 {} {} {} {} {} {}", fingerprint_of(model.folder / "config.json", sources.base),
-                      model.adapter ? fingerprint_of(model.adapter_folder / "adapter_config.json", sources.adapter) : 0,
-                      static_cast<int>(model.format), assignment.hardware.is_gpu,
-                      static_cast<int>(assignment.job.compute_type), assignment.options.ld_alpha.value_or(1));
+    key += fmt::format(
+        "{} {} {} {} {} {} {}", fingerprint_of(model.folder / "config.json", sources.base),
+        model.adapter ? fingerprint_of(model.adapter_folder / "adapter_config.json", sources.adapter) : 0,
+        static_cast<int>(model.format), assignment.hardware.is_gpu, static_cast<int>(assignment.job.compute_type),
+        assignment.job.is_fp8, assignment.options.ld_alpha.value_or(1));
   });
   return *root / "reference" / fmt::format("{:016x}", XXH3_64bits(key.data(), key.size()));
 }

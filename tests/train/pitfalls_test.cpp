@@ -153,6 +153,22 @@ TEST_F(Pitfalls, TheReferenceCacheCoversOnlyWhatItScored) {
   EXPECT_FALSE(says(replaced, "in the cache"));
 }
 
+TEST_F(Pitfalls, TheReferenceCacheNoticesOneChangedWeight) {
+  const fs::path model = scratch_.copy_model("llama2");
+  const Words cached = {"--model_name_or_path", model, "--cache_dir", scratch_ / "cache"};
+  const auto finds_scores = [&] { return says(run_case("full-llama2", cached, 1, "reference"), "in the cache"); };
+  const auto rewrite = [&](char flipped_bits) {
+    std::string bytes = read_text(model / "model.safetensors");
+    bytes[bytes.size() / 2] = static_cast<char>(bytes[bytes.size() / 2] ^ flipped_bits);
+    write_atomically(model / "model.safetensors", bytes);
+  };
+  EXPECT_FALSE(finds_scores());
+  rewrite(0);
+  EXPECT_TRUE(finds_scores());
+  rewrite(1);
+  EXPECT_FALSE(finds_scores());
+}
+
 TEST_F(Pitfalls, AQuantizedReferenceSaysWhyTheFirstLossIsOff) {
   const Outcome run = train("run", {"--ref_quantization", "nf4", "--max_steps", "1"});
   EXPECT_TRUE(says(run, "quantized differently")) << run.err;
