@@ -3,6 +3,7 @@
 // The element-wise steps of a layer. Each is called with a row, and the index of a run of `Width` columns in it.
 
 #include "kernels/backend.hpp"
+#include "kernels/math/exponential.hpp"
 #include "kernels/math/hash.hpp"
 #include "kernels/math/numbers.hpp"
 
@@ -139,9 +140,9 @@ struct Rotate {
 
 DPO_HOST_DEVICE float sigmoid(float value) {
 #ifdef __CUDA_ARCH__
-  return __fdividef(1.0F, 1.0F + __expf(-value));
+  return __fdividef(1.0F, 1.0F + exponential(-value));
 #else
-  return 1.0F / (1.0F + expf(-value));
+  return 1.0F / (1.0F + exponential(-value));
 #endif
 }
 

@@ -7,6 +7,7 @@
 
 #include "kernels/portable/products.hpp"
 #include "kernels/portable/threads.hpp"
+#include "kernels/portable/vectors.hpp"
 
 namespace dpo::portable {
 namespace {
@@ -76,13 +77,10 @@ class BlockedAttention final : public Attention {
       float* row = block.scores.row<float>(query);
       float* end = row + (block.first_query + query + 1 - block.first_key);
       float* begin = call.window > 0 && end - row > call.window ? end - call.window : row;
-      const float top = *std::max_element(begin, end);
-      float sum = 0;
-      for (float* score = begin; score < end; ++score) sum += * score = std::exp(*score - top);
-      for (float* score = begin; score < end; ++score) *score /= sum;
+      const float log_sum = softmax(begin, end - begin);
       std::fill(row, begin, 0.0F);
       std::fill(end, row + block.keys, 0.0F);
-      if (call.log_sums) call.log_sums.row<float>(block.first_query + query)[block.head] = top + std::log(sum);
+      if (call.log_sums) call.log_sums.row<float>(block.first_query + query)[block.head] = log_sum;
     }
   }
 

@@ -6,15 +6,9 @@
 
 #include "kernels/device.hpp"
 #include "kernels/portable/threads.hpp"
+#include "kernels/portable/vectors.hpp"
 
 namespace dpo::portable {
-
-// One binary serves every x86-64, so the inner loops come in two widths. Clang cannot clone a template.
-#if defined(__x86_64__) && !defined(__clang__) && !defined(__CUDACC__)
-#define DPO_WIDEST_VECTORS __attribute__((target_clones("avx2", "default"), flatten))
-#else
-#define DPO_WIDEST_VECTORS
-#endif
 
 /// `formula` is a copy that no store can alias, so that the loop vectorizes.
 template <typename Formula, typename... Row>

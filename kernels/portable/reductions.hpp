@@ -91,17 +91,9 @@ inline void score_tokens(const Launcher& launcher, const Tensor& scores, const T
   launcher.tasks("score_tokens", logits.rows, logits.columns, [=](std::int64_t row) {
     float* values = logits.row<float>(row);
     const std::int32_t target = *targets.row<std::int32_t>(row);
-    const float top = *std::max_element(values, values + logits.columns);
-    const double gap = values[target] - top;
-    double sum = 0, squares = 0, weighted = 0, gaps = 0;
-    for (std::int64_t i = 0; i < logits.columns; ++i) {
-      const float below = values[i] - top;
-      const float weight = values[i] = std::exp(below);
-      sum += weight;
-      squares += weight * weight;
-      weighted += weight * below;
-      gaps += below;
-    }
+    const float target_logit = values[target];
+    const auto [top, sum, squares, weighted, gaps] = exponentiate(values, logits.columns);
+    const double gap = target_logit - top;
     const double log_sum = std::log(sum);
     *reinterpret_cast<TokenScore*>(scores.row<float>(row)) = {
         static_cast<float>(gap - log_sum), static_cast<float>(log_sum - weighted / sum),

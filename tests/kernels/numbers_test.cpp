@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "io/safetensors.hpp"
+#include "kernels/math/exponential.hpp"
 #include "kernels/math/quantization.hpp"
 #include "tests/kernels/workbench.hpp"
 #include "tests/support/files.hpp"
@@ -89,6 +90,16 @@ TEST(Numbers, SixteenBitTypesRoundToNearestEven) {
   EXPECT_EQ(math::widen(math::Float16{1}), 0x1p-24F);
   expect_nearest_even<math::Float16>(0x7C00);
   expect_nearest_even<math::BFloat16>(0x7F80);
+}
+
+TEST(Exponential, FollowsTheCLibrary) {
+  for (int step = -87'000; step <= 88'000; ++step) {
+    const float x = static_cast<float>(step) / 1000;
+    ASSERT_NEAR(math::exponential(x) / std::exp(double{x}), 1, 0x1p-23) << x;
+  }
+  EXPECT_EQ(math::exponential(0), 1);
+  EXPECT_EQ(math::exponential(-INFINITY), 0);
+  EXPECT_TRUE(std::isnan(math::exponential(NAN)));
 }
 
 TEST(Adam, SmallStepsMoveAWeightThatBf16CouldNotHold) {
