@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "kernels/errors.hpp"
 #include "src/cli/commands.hpp"
 #include "src/data/dataset.hpp"
 #include "src/run/run_folder.hpp"
@@ -36,6 +37,21 @@ Options with_defaults_of_run(const Call& call) {
   options.precompute_ref_log_probs = given.precompute_ref_log_probs;
   options.json = given.json;
   return options;
+}
+
+/// A run holds neither its frozen base nor its reference, so those must still be what it was trained with.
+void check_unchanged(const RunIdentity& run, const Job& job, const Sources& sources) {
+  const auto check = [](const char* option, const ModelSpec& model, const WeightSource& weights, std::uint64_t was) {
+    if (was == 0 || fingerprint_of(model.folder / "config.json", weights) == was) return;
+    throw InputError(
+        fmt::format("{}: has changed since the run used it as {}, so the scores would not be the run's. Restore it.",
+                    model.folder.string(), option));
+  };
+  if (job.policy.adapter) check("model_name_or_path", job.policy, sources.policy.base, run.model);
+  if (job.reference_kind == ReferenceKind::none) return;
+  const bool is_other = !run.options.ref_model_name_or_path.empty();
+  check(is_other ? "ref_model_name_or_path" : "model_name_or_path", job.reference, sources.reference.base,
+        is_other ? run.reference : run.model);
 }
 
 std::string json_number(double value) { return std::isfinite(value) ? fmt::format("{}", value) : "null"; }
@@ -73,6 +89,9 @@ void eval(const Call& call) {
   Setup setup(world, run ? *run : options, true);
   Job job = run ? setup.job_after(model, machine.hardware()) : setup.job(machine.hardware(), false);
   const Sources sources = setup.open(job);
+  world.on_leader([&] {
+    if (const auto trained = finished_run(model)) check_unchanged(*trained, job, sources);
+  });
   const PairSource source(options, setup.tokenizer_folder(), job.policy.architecture.vocabulary);
   const Dataset data = has_evaluation_set(options) ? *source.evaluation(world) : source.training(world);
   call.note(setup.notes);

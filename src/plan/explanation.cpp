@@ -47,6 +47,14 @@ Setting setting(const char* name, std::optional<T> Options::*member) {
           [member](Options& options) { (options.*member).reset(); }};
 }
 
+const std::vector<Setting> kSettings = {setting("zero_stage", &Options::zero_stage),
+                                        setting("offload_param", &Options::offload_param),
+                                        setting("activation_offloading", &Options::activation_offloading),
+                                        setting("offload_optimizer", &Options::offload_optimizer),
+                                        setting("precompute_ref_log_probs", &Options::precompute_ref_log_probs),
+                                        setting("gradient_checkpointing", &Options::gradient_checkpointing),
+                                        setting("wave_tokens", &Options::wave_tokens)};
+
 class Adviser {
  public:
   Adviser(const Job& job, const Workload& workload, const Hardware& hardware, const Options& options)
@@ -54,15 +62,8 @@ class Adviser {
 
   /// Frees every fixed option, then fixes again each that can stay.
   [[nodiscard]] std::optional<std::string> other_layout() const {
-    const std::vector<Setting> settings = {setting("zero_stage", &Options::zero_stage),
-                                           setting("offload_param", &Options::offload_param),
-                                           setting("activation_offloading", &Options::activation_offloading),
-                                           setting("offload_optimizer", &Options::offload_optimizer),
-                                           setting("precompute_ref_log_probs", &Options::precompute_ref_log_probs),
-                                           setting("gradient_checkpointing", &Options::gradient_checkpointing),
-                                           setting("wave_tokens", &Options::wave_tokens)};
     std::vector<const Setting*> freed;
-    for (const Setting& candidate : settings) {
+    for (const Setting& candidate : kSettings) {
       if (candidate.value(options_)) freed.push_back(&candidate);
     }
     const auto without = [&](const std::vector<const Setting*>& some) {
@@ -100,17 +101,36 @@ class Adviser {
     return std::nullopt;
   }
 
+  [[nodiscard]] std::optional<std::string> more_hardware_in_any_layout() const {
+    Options free = options_;
+    Words changes;
+    for (const Setting& fixed : kSettings) {
+      if (fixed.value(options_)) changes.push_back(fmt::format("{}: auto", fixed.name));
+      fixed.free(free);
+    }
+    const auto more = changes.empty() ? std::nullopt : Adviser(job_, workload_, hardware_, free).more_hardware();
+    return more ? std::optional(fmt::format("{} with {}", *more, fmt::join(changes, " and "))) : std::nullopt;
+  }
+
   [[nodiscard]] std::optional<std::string> smaller_weights() const {
     if (job_.policy.format != Format::dense || job_.reference_kind == ReferenceKind::synced) return std::nullopt;
     Job smaller = job_;
-    smaller.policy.format = smaller.reference.format = Format::nf4;
+    Words changes = {"load_in_4bit: true"};
+    smaller.policy.format = Format::nf4;
+    if (job_.reference.architecture.stored_quantization == StoredQuantization::none) {
+      smaller.reference.format = Format::nf4;
+      if (options_.ref_quantization != "same") changes.emplace_back("ref_quantization: same");
+    }
     if (job_.trains_all()) {
+      changes.insert(changes.begin(), "use_peft: true");
       Words ignored;
       smaller.policy.adapter = Adapter{options_.lora_r};
       smaller.policy.adapter->targets = match_targets(job_.policy.architecture, options_.lora_target_modules, ignored);
     }
-    if (!make_plan(smaller, workload_, hardware_, options_).fits()) return std::nullopt;
-    return fmt::format("as QLoRA, with {}load_in_4bit: true", job_.trains_all() ? "use_peft: true and " : "");
+    const std::string remedy = fmt::format("as QLoRA, with {}", fmt::join(changes, " and "));
+    if (make_plan(smaller, workload_, hardware_, options_).fits()) return remedy;
+    const auto layout = Adviser(smaller, workload_, hardware_, options_).other_layout();
+    return layout ? std::optional(remedy + ", and " + *layout) : std::nullopt;
   }
 
  private:
@@ -171,8 +191,9 @@ std::string explain_refusal(const Plan& plan, const Job& job, const Workload& wo
                                 in_units(hardware.host_bytes), on_host(phase, hardware)));
   }
   const Adviser adviser(job, workload, hardware, options);
+  const std::optional<std::string> more = adviser.more_hardware();
   Words remedies;
-  for (const auto& remedy : {adviser.other_layout(), adviser.more_hardware()}) {
+  for (const auto& remedy : {adviser.other_layout(), more ? more : adviser.more_hardware_in_any_layout()}) {
     if (remedy) remedies.push_back(*remedy);
   }
   if (const auto remedy = remedies.size() < 2 ? adviser.smaller_weights() : std::nullopt) remedies.push_back(*remedy);

@@ -187,7 +187,7 @@ void Setup::add_reference(Job& job) const {
                         : asked == "int8" ? Format::int8
                         : asked == "nf4"  ? Format::nf4
                                           : Format::dense;
-  if (stored != Format::dense && asked != "same" && (stored == Format::int8) != (wanted == Format::int8)) {
+  if (stored != Format::dense && asked != "same" && (stored == Format::nf4_nested ? Format::nf4 : stored) != wanted) {
     throw InputError(
         fmt::format("ref_quantization: {} is already quantized, and cannot become '{}'. Set "
                     "ref_quantization: same, or use the original weights.",

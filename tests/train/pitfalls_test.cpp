@@ -169,6 +169,19 @@ TEST_F(Pitfalls, TheReferenceCacheNoticesOneChangedWeight) {
   EXPECT_FALSE(finds_scores());
 }
 
+TEST_F(Pitfalls, EvaluatingARunNeedsTheReferenceThatItHad) {
+  const fs::path model = scratch_.copy_model("llama");
+  ASSERT_TRUE(ended(train("run", {"--model_name_or_path", model, "--max_steps", "1"}), 0));
+  fs::remove_all(model);
+  fs::copy(golden_dir() / "models/llama-ref", model);
+  EXPECT_TRUE(ended(run_case("full-llama", {"--model_name_or_path", scratch_ / "run"}, 1, "eval"), 2, "has changed"));
+}
+
+TEST_F(Pitfalls, AStoredFormatCannotBecomeAnotherReferences) {
+  const Words dense = {"--ref_quantization", "none", "--output_dir", scratch_ / "run"};
+  EXPECT_TRUE(ended(run_case("qlora-prequantized", dense), 2, "already quantized"));
+}
+
 TEST_F(Pitfalls, AQuantizedReferenceSaysWhyTheFirstLossIsOff) {
   const Outcome run = train("run", {"--ref_quantization", "nf4", "--max_steps", "1"});
   EXPECT_TRUE(says(run, "quantized differently")) << run.err;
