@@ -70,15 +70,28 @@ void exercise_template(std::string_view input) {
   require(parsed.render(variables, 0) == parsed.render(variables, 0), "a rendering leaves no state behind");
 }
 
-/// tokenizer.json, tokenizer_config.json and a text, with zero bytes between them.
-void exercise_tokenizer(std::string_view input) {
-  scratch().write("tokenizer.json", next_part(input));
-  scratch().write("tokenizer_config.json", next_part(input));
-  const Tokenizer tokenizer(scratch().path());
+void encode_with(const std::filesystem::path& folder, std::string_view input) {
+  const Tokenizer tokenizer(folder);
   const std::vector<std::int32_t> ids = tokenizer.encode(input, true);
   require(std::all_of(ids.begin(), ids.end(), [&](std::int32_t id) { return id >= 0 && id < tokenizer.size(); }),
           "every id lies in the vocabulary");
   require(tokenizer.decode(ids) == tokenizer.decode(tokenizer.encode(input, true)), "encoding leaves no state behind");
+}
+
+/// tokenizer.json, tokenizer_config.json and a text, with zero bytes between them.
+void exercise_tokenizer(std::string_view input) {
+  scratch().write("tokenizer.json", next_part(input));
+  scratch().write("tokenizer_config.json", next_part(input));
+  encode_with(scratch().path(), input);
+}
+
+/// What qwen.tiktoken has after the single bytes, without which it is refused at once; a zero byte; and a text.
+void exercise_tiktoken(std::string_view input) {
+  static const std::string single_bytes = [] {
+    const std::string all = read_text(golden_dir() / "models/qwen1/qwen.tiktoken");
+    return all.substr(0, all.find(" 255\n") + 5);
+  }();
+  encode_with(scratch().write("qwen/qwen.tiktoken", single_bytes + std::string(next_part(input))).parent_path(), input);
 }
 
 std::vector<std::string> safetensors_seeds() {
@@ -155,7 +168,8 @@ std::vector<Parser> parsers() {
   return {{"safetensors", exercise_safetensors, safetensors_seeds()},
           {"torch", exercise_torch, torch_seeds()},
           {"template", exercise_template, template_seeds()},
-          {"tokenizer", exercise_tokenizer, tokenizer_seeds()}};
+          {"tokenizer", exercise_tokenizer, tokenizer_seeds()},
+          {"tiktoken", exercise_tiktoken, {"YWI= 256\nIGFi 257\nw6k= 258\n\0ab ab<|im_end|>12 é\n"s}}};
 }
 
 std::string mutate(std::string input, std::mt19937& random) {

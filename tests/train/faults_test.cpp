@@ -154,6 +154,36 @@ TEST_F(Faults, AFullDiskLeavesTheLastCheckpoint) {
   Expectations("full-llama", Mode::cpu).check_steps(run_);
 }
 
+TEST_F(Faults, OneRankThatCannotSaveEndsAllWithItsCause) {
+  Running job(endless({"--save_steps", "10"}), 2, golden_dir());
+  job.await("grad_norm");
+  for (int step = 10; step <= 1000; step += 10) {
+    std::error_code being_saved;
+    fs::create_directories(run_ / ("checkpoint-" + std::to_string(step) + ".partial") / "shard-00001.h5", being_saved);
+  }
+  const Outcome outcome = job.wait();
+  EXPECT_TRUE(ended(outcome, 1, "shard-00001.h5: cannot be written"));
+  EXPECT_EQ(outcome.errors().size(), 1U);
+}
+
+TEST_F(Faults, AKilledRankOrLauncherEndsTheJobAndDamagesNothing) {
+  const Words options = endless({"--save_steps", "1", "--save_total_limit", "2"});
+  for (const int target : {1, Running::kLauncher}) {
+    Running job(options, 2, golden_dir());
+    job.await("saved ");
+    const int saved = newest();
+    EXPECT_GE(std::ssize(series(run_, "step")), saved);  // while the job writes it
+    ASSERT_TRUE(job.send(target == 1 ? SIGKILL : SIGTERM, target));
+    const Clock::time_point start = Clock::now();
+    const Outcome outcome = job.wait();
+    EXPECT_LT(seconds_since(start), 30);
+    EXPECT_TRUE(target != 1 || ended(outcome, 128 + SIGKILL, "rank 1")) << outcome.err;
+    EXPECT_GE(newest(), saved);
+  }
+  const std::string resumed = "resumed after step " + std::to_string(newest()) + ",";
+  EXPECT_TRUE(ended(run_program(options + Words{"--stop_after_steps", "1"}, 1, golden_dir()), 75, resumed));
+}
+
 TEST_F(Faults, AFrozenRankIsNamed) {
   for (const int frozen : {1, 0}) {
     Running job(endless({"--watchdog_seconds", "1.5"}), 2, golden_dir());

@@ -21,7 +21,8 @@ extern "C" int LLVMFuzzerInitialize(const int* count, char*** words) {
     if (*count > 2 && (*words)[1] == "--parser=" + std::string(parser.name)) chosen = parser;
   }
   if (chosen.seeds.empty()) {
-    std::fputs("usage: fuzz --parser=safetensors|torch|template|tokenizer CORPUS_FOLDER|INPUT_FILE [FLAGS]\n", stderr);
+    std::fputs("usage: fuzz --parser=safetensors|torch|template|tokenizer|tiktoken CORPUS_FOLDER|INPUT_FILE [FLAGS]\n",
+               stderr);
     std::exit(2);
   }
   const std::filesystem::path corpus = (*words)[2];
