@@ -20,6 +20,8 @@ namespace fs = std::filesystem;
 using hdf5::Id;
 
 constexpr std::int64_t kPieceBytes = 1 << 20;  // hashed and written while it is in the cache
+constexpr std::int64_t kWriteBackBytes = 16 << 20;
+constexpr std::int64_t kCachedBytes = 8 * kWriteBackBytes;
 
 [[noreturn]] void fail(const fs::path& path, std::string_view verb) {
   const char* cause = errno != 0 ? std::strerror(errno) : "an error in HDF5";
@@ -45,16 +47,12 @@ class Sweep {
   }
 
   void write(std::span<const std::byte> bytes) {
-    constexpr std::int64_t kWriteBackBytes = 32 << 20;
     while (!bytes.empty()) {
       const ssize_t count = pwrite(file_.get(), bytes.data(), std::min<std::size_t>(kPieceBytes, bytes.size()), at_);
       if (count <= 0) fail(path_, "written");
       pass(bytes.first(count));
       bytes = bytes.subspan(count);
-      if (at_ - on_its_way_ < kWriteBackBytes) continue;
-      // Only a hint, which lets the disk work while the next values are fetched.
-      sync_file_range(file_.get(), on_its_way_, at_ - on_its_way_, SYNC_FILE_RANGE_WRITE);
-      on_its_way_ = at_;
+      if (at_ - on_its_way_ >= kWriteBackBytes) write_back();
     }
   }
 
@@ -68,6 +66,19 @@ class Sweep {
   }
 
  private:
+  /// Lets the disk work while the next values are fetched, and frees the pages that it has finished with. The page
+  /// cache counts against the job's memory, and filling fresh pages is slower than reusing these.
+  void write_back() {
+    sync_file_range(file_.get(), on_its_way_, kWriteBackBytes, SYNC_FILE_RANGE_WRITE);
+    on_its_way_ += kWriteBackBytes;
+    const std::int64_t oldest = on_its_way_ - kCachedBytes;
+    if (oldest < 0) return;
+    // A failure that this reports is not reported again by fsync.
+    const int status = sync_file_range(file_.get(), oldest, kWriteBackBytes, SYNC_FILE_RANGE_WAIT_BEFORE);
+    if (status != 0 && errno != ENOSYS && errno != EINVAL && errno != EOPNOTSUPP) fail(path_, "written");
+    posix_fadvise(file_.get(), oldest, kWriteBackBytes, POSIX_FADV_DONTNEED);
+  }
+
   void pass(std::span<const std::byte> bytes) {
     XXH3_64bits_update(hash_.get(), bytes.data(), bytes.size());
     at_ += std::ssize(bytes);
