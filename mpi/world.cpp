@@ -77,6 +77,8 @@ World::World() : communicators_(std::make_unique<Communicators>()) {
   if (!was_launched()) {
     // A lone rank needs no ssh, daemon or network; looking for them takes a third of a second.
     setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
+    // Lone ranks would all share one session folder, and one that ends removes it under one that starts.
+    setenv("OMPI_MCA_orte_create_session_dirs", "0", 0);
     setenv("OMPI_MCA_pml", "ob1", 0);
     setenv("OMPI_MCA_btl", "self", 0);
   }
