@@ -5,9 +5,11 @@
 #include <nlohmann/json.hpp>
 
 #include "io/files.hpp"
+#include "io/hdf5/file.hpp"
 #include "kernels/errors.hpp"
 #include "src/cli/commands.hpp"
 #include "src/run/companions.hpp"
+#include "src/run/model_card.hpp"
 #include "src/run/run_files.hpp"
 #include "src/run/run_folder.hpp"
 #include "src/train/as_qwen2.hpp"
@@ -124,6 +126,38 @@ void copy_companions(const fs::path& to, const fs::path& from, bool is_adapter) 
   }
 }
 
+/// The model card, and how to serve the export.
+void describe(const Call& call, const Trained& trained, const fs::path& to, bool is_adapter) {
+  Options options = trained.identity.options;
+  options.output_dir = to;
+  TrainedModel model{options};
+  if (is_adapter) {
+    const Json adapter = read_json_object(to / kAdapterConfig);
+    options.model_name_or_path = adapter.at("base_model_name_or_path");
+    if (trained_adapter_in(trained.folder) != trained.folder)
+      options.model_revision = adapter.value("revision", "main");
+    model.adapter_rank = adapter.at("r");
+    model.has_copies = !adapter.value("modules_to_save", Json()).empty();
+  }
+  if (model.has_copies) {  // it is served after a merge, which starts from the run
+    options.output_dir = trained.folder;
+    return call.say("to serve it: " + vllm_command(model));
+  }
+  Metrics metrics, evaluation;
+  const fs::path log = trained.folder / kMetricsFile;
+  for (const SeriesHeader& series : fs::exists(log) ? list_series(log) : std::vector<SeriesHeader>()) {
+    const std::string name = series.name.substr(series.name.find('/', 1) + 1);
+    if (series.name.starts_with("/train/")) metrics.emplace_back(name, read_series(log, series.name).back());
+    if (series.name.starts_with("/eval/"))
+      evaluation.emplace_back("eval_" + name, read_series(log, series.name).back());
+    if (series.name == "/run/pairs") model.pairs = std::llround(read_series(log, series.name).back());
+  }
+  metrics.insert(metrics.end(), evaluation.begin(), evaluation.end());
+  if (!write_model_card(model, metrics))
+    call.say("note: README.md is not this program's, so no model card replaces it.");
+  call.say("to serve it: " + vllm_command(model));
+}
+
 }  // namespace
 
 void export_run(const Call& call) {
@@ -138,13 +172,15 @@ void export_run(const Call& call) {
   const bool has_adapter = uses_lora(trained.identity.options);
   const bool is_adapter = has_adapter && !flags.merge;
   fs::path model_folder = trained.folder;
-  DType source_type = has_adapter ? DType::float32 : read_architecture(model_folder).stored_type;
+  const auto type_for = [&](DType source) { return export_type(flags, export_type(trained.identity.options, source)); };
+  DType type = type_for(has_adapter ? DType::float32 : read_architecture(model_folder).stored_type);
+  MergeRounding rounding;
   bool is_untied = false;
   if (has_adapter && flags.merge) {
     const Base base = open_base(call, trained);
-    trained.weights = merged(cluster, base.model, base.weights, trained.weights);
+    type = rounding.type = type_for(base.model.source_type);
+    trained.weights = merged(cluster, base.model, base.weights, trained.weights, rounding);
     model_folder = base.model.folder;
-    source_type = base.model.source_type;
     is_untied = base.model.is_untied;
   } else if (trained_adapter_in(trained.folder) != trained.folder) {
     trained.weights = stacked_weights(open_base(call, trained).model, trained.weights, cluster.host);
@@ -163,7 +199,6 @@ void export_run(const Call& call) {
     throw InputError(fmt::format("{}: is the model that is merged into. Choose another folder for --to.", flags.to));
   }
 
-  const DType type = export_type(flags, export_type(trained.identity.options, source_type));
   clear_destination(flags.to);
   if (!is_adapter)
     write_companions(flags.to, model_folder, trained.folder, {.weights_type = type, .is_untied = is_untied});
@@ -172,6 +207,13 @@ void export_run(const Call& call) {
   write_weights(trained.weights, cluster.host, flags.to, is_adapter, type);
   call.say(
       fmt::format("saved the {} of {} in {}", is_adapter ? "adapter" : "model", trained.folder.string(), flags.to));
+  if (rounding.undone > 0) {
+    call.say(
+        fmt::format("note: rounding the merge to 16 bits puts {:.3g}% of the changed weights back where they started. "
+                    "--export_dtype float32 keeps all of the update, and dpo_hpc eval scores either export.",
+                    100 * static_cast<double>(rounding.undone) / static_cast<double>(rounding.changed)));
+  }
+  describe(call, trained, flags.to, is_adapter);
 }
 
 }  // namespace dpo::cli

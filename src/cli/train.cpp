@@ -38,7 +38,7 @@ void write_settings(const fs::path& folder, const Assignment& assignment, const 
   companions.is_untied = policy.is_untied;
   if (!options.chat_template.empty()) companions.chat_template = ChatTemplate::named(options.chat_template).source();
   write_companions(folder, policy.folder, tokenizer, companions);
-  if (policy.adapter) write_adapter_settings(folder, policy, options.model_name_or_path);
+  if (policy.adapter) write_adapter_settings(folder, policy, {options.model_name_or_path, options.model_revision});
 }
 
 void write_result(const Cluster& cluster, const Assignment& assignment, const OptimizerBuffers& optimizer) {

@@ -64,6 +64,6 @@ Adapter stacked(const Architecture& architecture, const Adapter& first, const Ad
 Adapter read_adapter(const std::filesystem::path& folder, const Architecture& architecture);
 
 void write_adapter_config(const std::filesystem::path& folder, const Architecture& architecture, const Adapter& adapter,
-                          const std::string& base_model);
+                          const std::string& base_model, const std::string& revision = "main");
 
 }  // namespace dpo

@@ -1,6 +1,7 @@
 #include "src/run/model_card.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -108,14 +109,16 @@ bool write_model_card(const TrainedModel& model, std::span<const std::pair<std::
     if (has("loss") || has("rewards/") || has("logps/") || has("epoch"))
       table += fmt::format("| `{}` | {:.4g} |\n", name, value);
   }
-  const char* which = options.load_best_model_at_end ? "\nThe weights are those of the best evaluation." : "";
-  write_atomically(file, fmt::format(R"(---
+  const char* which =
+      options.load_best_model_at_end ? "\nThe run's result has the weights of its best evaluation." : "";
+  write_atomically(
+      file, fmt::format(R"(---
 {}---
 {}
 
 # {}
 
-{} `{}`, trained with Direct Preference Optimization on {} pairs of `{}`.
+{} `{}`, trained with Direct Preference Optimization on {}pairs of `{}`.
 
 ## Serving
 
@@ -127,22 +130,22 @@ In this folder:
 
 ## Final metrics
 
-Of the last step, and of the last evaluation (`eval_`) if there was one. `metrics.h5` has every step.{}
+Of the last step, and of the last evaluation (`eval_`) if there was one. The run's `metrics.h5` has every step.{}
 
 | Metric | Value |
 |---|---|
 {}
 ## Options
 
-`run.yaml` has all of them.
+The run's `run.yaml` has all of them.
 
 ```yaml
 {}```
 )",
-                                     metadata(model), kMark, file.parent_path().filename().string(),
-                                     model.adapter_rank > 0 ? "A LoRA adapter for" : "All weights of",
-                                     options.model_name_or_path, model.pairs, fmt::join(data_names(options), "`, `"),
-                                     serving(model, "."), which, table, chief_options(options)));
+                        metadata(model), kMark, file.parent_path().filename().string(),
+                        model.adapter_rank > 0 ? "A LoRA adapter for" : "All weights of", options.model_name_or_path,
+                        model.pairs > 0 ? fmt::format("{} ", model.pairs) : "", fmt::join(data_names(options), "`, `"),
+                        serving(model, "."), which, table, chief_options(options)));
   return true;
 }
 

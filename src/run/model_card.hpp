@@ -13,8 +13,8 @@ namespace dpo {
 struct TrainedModel {
   const Options& options;
   std::int64_t adapter_rank = 0;  ///< 0 if all weights were trained
-  std::int64_t pairs = 0;
-  bool has_copies = false;  ///< the adapter has `modules_to_save`, which vLLM does not load
+  std::int64_t pairs = 0;         ///< 0 if not known
+  bool has_copies = false;        ///< the adapter has `modules_to_save`, which vLLM does not load
 };
 
 /// The shell command that serves it with vLLM.

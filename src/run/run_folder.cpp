@@ -1,6 +1,7 @@
 #include "src/run/run_folder.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -91,6 +92,7 @@ void refuse_own_inputs(const Options& options, const fs::path& folder) {
       if (!spec.is_path || member == nullptr || spec.name == "output_dir" || spec.name == "cache_dir") continue;
       const std::string& input = options.**member;
       std::error_code absent;
+      if (spec.name == "chat_template" && !fs::is_regular_file(input, absent)) continue;  // a built-in's name
       const auto is_input = [&](const fs::path& path) { return fs::equivalent(path, input, absent); };
       if (std::none_of(replaced.begin(), replaced.end(), is_input)) continue;
       throw InputError(fmt::format("{}: is this run's {}, and the run would write over it. Choose another output_dir.",

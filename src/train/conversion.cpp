@@ -18,12 +18,14 @@ std::span<std::byte> bytes_of(const Tensor& tensor) { return {tensor.data, stati
 
 class Merger {
  public:
-  Merger(const Cluster& cluster, const ModelSpec& model, WeightSource base, FloatTensors adapter)
+  Merger(const Cluster& cluster, const ModelSpec& model, WeightSource base, FloatTensors adapter,
+         MergeRounding& rounding)
       : cluster_(cluster),
         format_(model.format),
         settings_(model.adapter.value()),
         base_(std::move(base)),
-        adapter_(std::move(adapter)) {
+        adapter_(std::move(adapter)),
+        rounding_(rounding) {
     for (const auto& unit : list_parameters(model.architecture)) {
       for (const Parameter& parameter : unit) {
         for (const Piece& piece : parameter.pieces) {
@@ -73,11 +75,31 @@ class Merger {
     std::vector<float> a(settings_.rank * held_.columns), b(held_.rows * settings_.rank);
     adapter_.read(module + ".lora_A.weight", 0, a);
     adapter_.read(module + ".lora_B.weight", 0, b);
+    const std::vector<float> before = sample();
     cluster_.backend.multiply({.out = held_,
                                .left = plain(Tensor::dense(b.data(), DType::float32, held_.rows, settings_.rank)),
                                .right = plain(Tensor::dense(a.data(), DType::float32, settings_.rank, held_.columns)),
                                .scale = settings_.scale(),
                                .addend = held_});
+    const std::vector<float> after = sample(), stored_before = rounded(before), stored_after = rounded(after);
+    for (std::size_t i = 0; i < after.size(); ++i) {
+      if (after[i] == before[i]) continue;
+      ++rounding_.changed;
+      if (stored_after[i] == stored_before[i]) ++rounding_.undone;
+    }
+  }
+
+  [[nodiscard]] std::vector<float> sample() const {
+    constexpr std::int64_t kSampleValues = std::int64_t{1} << 16;
+    return {held_.row<float>(), held_.row<float>() + std::min(kSampleValues, held_.elements())};
+  }
+
+  [[nodiscard]] std::vector<float> rounded(std::vector<float> values) const {
+    std::vector<float> room(values.size());
+    const Tensor stored = Tensor::dense(room.data(), rounding_.type, std::ssize(values));
+    cluster_.host.convert(stored, vector_of(values));
+    cluster_.host.convert(vector_of(values), stored);
+    return values;
   }
 
   Cluster cluster_;
@@ -85,6 +107,7 @@ class Merger {
   Adapter settings_;
   WeightSource base_;
   FloatTensors adapter_;
+  MergeRounding& rounding_;
   std::map<std::string, Parameter> parameters_;  ///< each with one piece
   std::vector<std::shared_ptr<std::byte>> memory_;
   std::string held_name_;
@@ -134,8 +157,8 @@ FloatTensors weights_of(const TensorFiles& files, Backend& host) {
 }
 
 FloatTensors merged(const Cluster& cluster, const ModelSpec& model, const WeightSource& base,
-                    const FloatTensors& adapter) {
-  const auto merger = std::make_shared<Merger>(cluster, model, base, adapter);
+                    const FloatTensors& adapter, MergeRounding& rounding) {
+  const auto merger = std::make_shared<Merger>(cluster, model, base, adapter, rounding);
   return {merger->headers, std::bind_front(&Merger::read, merger)};
 }
 

@@ -24,10 +24,17 @@ FloatTensors with_tied_head(FloatTensors adapter);
 FloatTensors weights_of(const Checkpoint& checkpoint);
 FloatTensors weights_of(const TensorFiles& files, Backend& host);
 
+/// What storing a merge in `type` undoes, in a sample of each adapted tensor.
+struct MergeRounding {
+  DType type = DType::float32;
+  std::int64_t changed = 0;
+  std::int64_t undone = 0;  ///< stored as they would be without the adapter
+};
+
 /// `model` in its format, expanded again, plus the adapter that it names, whose weights are `adapter`. Holds the
-/// tensor that is being read. The cluster is one rank on the CPU.
+/// tensor that is being read. The cluster is one rank on the CPU. Reading adds to the counts of `rounding`.
 FloatTensors merged(const Cluster& cluster, const ModelSpec& model, const WeightSource& base,
-                    const FloatTensors& adapter);
+                    const FloatTensors& adapter, MergeRounding& rounding);
 
 /// Writes safetensors of `type` into `folder`.
 void write_weights(const FloatTensors& tensors, Backend& host, const std::filesystem::path& folder, bool is_adapter,

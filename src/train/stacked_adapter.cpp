@@ -45,14 +45,14 @@ fs::path trained_adapter_in(const fs::path& folder) {
   return fs::exists(folder / kTrainedAdapter / "adapter_config.json") ? folder / kTrainedAdapter : folder;
 }
 
-void write_adapter_settings(const fs::path& folder, const ModelSpec& policy, const std::string& model_name) {
+void write_adapter_settings(const fs::path& folder, const ModelSpec& policy, const AdapterBase& model) {
   const Adapter& own = policy.adapter.value();
   const fs::path own_folder = policy.merged ? folder / kTrainedAdapter : folder;
   fs::create_directories(own_folder);
-  write_adapter_config(own_folder, policy.architecture, own, lasting_name(model_name));
+  write_adapter_config(own_folder, policy.architecture, own, lasting_name(model.name), model.revision);
   if (!policy.merged) return;
   write_adapter_config(folder, policy.architecture, stacked(policy.architecture, policy.merged->settings, own),
-                       lasting_name(policy.merged->base.name));
+                       lasting_name(policy.merged->base.name), policy.merged->base.revision);
 }
 
 FloatTensors stacked_weights(const ModelSpec& policy, const FloatTensors& trained, Backend& host) {

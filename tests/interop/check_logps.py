@@ -1,4 +1,4 @@
-"""Checks that Transformers or PEFT loads a run's result and gives the trainer's own log-probabilities.
+"""Checks that Transformers or PEFT loads a run's result, or an export, and gives the trainer's own log-probabilities.
 
     python check_logps.py PROGRAM RUN PAIRS.jsonl
 
@@ -42,7 +42,9 @@ def main(program, run, pairs):
             worst = max(worst, abs(ours[f"logp_{side}"] / theirs - 1))
             moved = max(moved, abs(ours[f"ref_logp_{side}"] / theirs - 1))
     print(f"{len(scores)} pairs: off by {worst:.2g} at most; the reference is off by {moved:.2g}")
-    assert worst < RELATIVE_TOLERANCE < moved
+    assert worst < RELATIVE_TOLERANCE
+    # An export of a whole model is its own reference. Anything else must have moved, or agreeing shows nothing.
+    assert moved > RELATIVE_TOLERANCE or (Path(run, ".exported").exists() and loader is AutoModelForCausalLM)
 
 
 if __name__ == "__main__":

@@ -346,7 +346,8 @@ TEST(AdapterConfig, ReadsBackWhatItWrote) {
   Adapter adapter = parse_adapter(R"("r": 4, "lora_alpha": 1.5, "lora_dropout": 0.05, "use_rslora": true)");
   adapter.targets[1][static_cast<int>(Projection::down)] = true;
   const test::Scratch scratch;
-  write_adapter_config(scratch.path(), two_layers(), adapter, "owner/base");
+  write_adapter_config(scratch.path(), two_layers(), adapter, "owner/base", "v2");
+  EXPECT_EQ(base_of_adapter(scratch.path()).value().revision, "v2");
   const Adapter back = read_adapter(scratch.path(), two_layers());
   EXPECT_EQ(back.rank, 4);
   EXPECT_EQ(back.scale(), 0.75);
