@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs what is missing, and says so: setup.sh [build] [arrow] [cuda] [lint] [cluster]
-# System packages come from apt; Apache's and NVIDIA's wheels and the Python linters go to .deps/.
+# Installs what is missing, and says so: setup.sh [build] [arrow] [cuda] [lint] [cluster] [report]
+# System packages come from apt; Apache's and NVIDIA's wheels and the Python tools go to .deps/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -16,6 +16,8 @@ build_packages=(
 lint_packages=(clang-format clang-tidy shellcheck)
 cluster_packages=(slurm-wlm munge iproute2 procps dpkg-dev file) # for the tests of schedulers and of the .deb
 python_linters=(ruff==0.14.0 mypy==1.18.2)
+report_packages=(chromium) # for the tests of what a run leaves to read
+python_readers=(h5py matplotlib tensorboard)
 cudnn_frontend=1.23.0
 pyarrow=27.0.0
 
@@ -120,6 +122,16 @@ set_up_lint() {
   done
 }
 
+set_up_report() {
+  local reader
+  install_packages "${report_packages[@]}"
+  for reader in "${python_readers[@]}"; do
+    compgen -G ".deps/venv/lib/*/site-packages/$reader-*.dist-info" >/dev/null && continue
+    say "installing $reader in .deps/venv"
+    pip_install --no-compile "$reader"
+  done
+}
+
 for group in "$@"; do
   case $group in
     build) install_packages "${build_packages[@]}" ;;
@@ -127,8 +139,9 @@ for group in "$@"; do
     cuda) set_up_cuda ;;
     lint) set_up_lint ;;
     cluster) install_packages "${cluster_packages[@]}" ;;
+    report) set_up_report ;;
     *)
-      say "unknown group '$group'. Choose among build, arrow, cuda, lint and cluster."
+      say "unknown group '$group'. Choose among build, arrow, cuda, lint, cluster and report."
       exit 2
       ;;
   esac

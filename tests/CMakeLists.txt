@@ -43,7 +43,9 @@ add_dependencies(cluster_test dpo_hpc)
 add_test(NAME Cluster.Slurm COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/cluster/slurm.sh $<TARGET_FILE:dpo_hpc>)
 add_test(NAME Cluster.TwoHosts COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/cluster/two_hosts.sh $<TARGET_FILE:dpo_hpc>)
 add_test(NAME Install.Trains COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/install/check.sh ${PROJECT_BINARY_DIR} tree)
-set_tests_properties(Cluster.Slurm Cluster.TwoHosts Install.Trains PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
+add_test(NAME Docs.CommandsRun COMMAND bash ${CMAKE_CURRENT_SOURCE_DIR}/docs/commands.sh $<TARGET_FILE:dpo_hpc>)
+set_tests_properties(Cluster.Slurm Cluster.TwoHosts Install.Trains Docs.CommandsRun
+  PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
 
 add_test(NAME Data.OnThreeRanks COMMAND ${MPIEXEC_EXECUTABLE} -n 3 $<TARGET_FILE:data_test> --gtest_filter=Data.*)
 set_tests_properties(Data.OnThreeRanks PROPERTIES TIMEOUT 300 ENVIRONMENT

@@ -32,4 +32,5 @@ jobs:
           path: ~/.cache/ccache
           key: ccache-${{ github.sha }}
           restore-keys: ccache-
+      - run: git config --global --add safe.directory '*' # the container's user does not own the checkout
       - run: .ci/run

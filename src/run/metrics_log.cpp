@@ -75,7 +75,7 @@ void MetricsLog::append_ranks(std::string_view name, std::span<const double> by_
 }
 
 void MetricsLog::flush() {
-  constexpr int kRestPerWrite = 100;
+  constexpr int kRestPerWrite = 200;
   const auto start = std::chrono::steady_clock::now();
   Hdf5Writer writer(file_);
   writer.set_attribute("format_version", kFormatVersion);

@@ -13,7 +13,7 @@
 namespace dpo {
 
 /// `metrics.h5`. The file is always whole: it is written aside and renamed, and takes no lock. Since that copies the
-/// whole log, appending writes only as often as keeps the cost near 1% of the time. Call flush() at the end.
+/// whole log, appending writes only as often as keeps the cost near 0.5% of the time. Call flush() at the end.
 class MetricsLog {
  public:
   static constexpr std::int64_t kFormatVersion = 1;

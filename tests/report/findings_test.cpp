@@ -1,3 +1,5 @@
+#include <thread>
+
 #include "io/hdf5/file.hpp"
 #include "tests/report/runs.hpp"
 
@@ -83,15 +85,32 @@ using Findings = Runs;
 TEST_F(Findings, AHealthyRunHasNone) {
   write_pairs("pairs.jsonl", 48, polite);
   write_pairs("held_out.jsonl", 8, polite);
-  train("run", {"--eval_dataset_name", "held_out.jsonl", "--eval_on_start", "--num_train_epochs", "2"}, 2);
+  // One rank: on a busy machine, two would rightly be told that they wait for each other.
+  train("run", {"--eval_dataset_name", "held_out.jsonl", "--eval_on_start"});
   const Json json = report_json("run");
   EXPECT_THAT(kinds_of(json), ElementsAre()) << json.dump(1);
-  EXPECT_EQ(json["summary"]["ranks"], 2);
   EXPECT_EQ(json["summary"]["eval_rewards/accuracies"], 1);
   EXPECT_THAT(report({"run"}).out, HasSubstr("No findings."));
 }
 
-/// A machine cannot be made slow on demand, so these logs are written here.
+TEST_F(Findings, NameTheRankThatHasAllTheWork) {
+  write_pairs("pairs.jsonl", 2, [](int row) { return std::array{polite(row)[0], std::string(300, '7')}; });
+  const Running job({"--config", "base.yaml", "--output_dir", "run", "--max_steps", "1000000", "--global_batch_size",
+                     "1", "--use_peft", "--logging_first_step"},
+                    2, scratch_.path());
+  job.await("loss");
+  // The finding waits for 2 s to be lost, which takes as many steps as this machine needs.
+  Json json = report_json("run");
+  while (std::ranges::count(kinds_of(json), "slow_rank") == 0 && json["summary"].value("seconds", 0.0) < 60) {
+    ASSERT_TRUE(job.send(0, 0)) << "the job has ended";
+    std::this_thread::sleep_for(std::chrono::milliseconds(500));
+    json = report_json("run");
+  }
+  expect_finding(json, "slow_rank", "Rank 0 works", "global_batch_size");
+  EXPECT_EQ(json["summary"]["ranks"], 2);
+}
+
+/// The shares of a real step depend on the machine, so these logs are written here.
 TEST_F(Findings, NameWhereTheTimeWent) {
   constexpr std::size_t kSteps = 20, kRanks = 4;
   using Seconds = std::map<std::string, std::array<double, kRanks>>;

@@ -20,7 +20,7 @@
     requests: performance.getEntriesByType("resource").length,
   };
   // The library waits for an animation frame to handle a real event, and a page that is only dumped gets none.
-  loss._eventHandler({ type: "mousemove", native: {}, x: at(2), y: loss.chartArea.top + 20 });
+  loss._eventHandler({ type: "mousemove", native: { type: "mousemove" }, x: at(2), y: loss.chartArea.top + 20 });
   seen.tooltip = loss.tooltip.title;
   send(loss, PointerEvent, "pointerdown", at(1.5), 100);
   send(loss, PointerEvent, "pointerup", at(2.5), 100);

@@ -19,6 +19,7 @@ using ::testing::IsSupersetOf;
 using ::testing::Not;
 using ::testing::StartsWith;
 
+constexpr const char* kRemedy = ". Run: bash cmake/setup.sh report";
 constexpr const char* kMarkup = "</script><img src=x><b>bold";
 
 std::string between(const std::string& text, const std::string& before, const std::string& after) {
@@ -42,6 +43,14 @@ class Report : public Runs {
         std::system(fmt::format("cd '{}' && ({}) >said 2>&1", scratch_.path().string(), command).c_str());
     said_ = read_text(scratch_ / "said");
     return status == 0;
+  }
+
+  /// A Python that has them, quoted for the shell; empty if there is none.
+  std::string python_with(const std::string& modules) {
+    for (const fs::path& python : {source_dir() / ".deps/venv/bin/python", fs::path("python3")}) {
+      if (shell(fmt::format("'{}' -c 'import {}'", python.string(), modules))) return "'" + python.string() + "'";
+    }
+    return "";
   }
 
   [[nodiscard]] std::vector<double> logged(const std::string& name) const {
@@ -182,7 +191,8 @@ TEST_F(Report, HoldsDataAsTextAndDrawsInChromium) {
   EXPECT_THAT(page, AllOf(Not(HasSubstr("<img")), Not(HasSubstr(name))));
   const Json data = Json::parse(between(page, "application/json\">", "</script>"));
   EXPECT_EQ(data["options"], Json::parse(R"([["beta", "0.1", "0.25"]])"));
-  if (!shell("command -v chromium")) GTEST_SKIP() << "the page's data is right, and there is no chromium to draw it";
+  if (!shell("command -v chromium"))
+    GTEST_SKIP() << "the page's data is right, and there is no chromium to draw it" << kRemedy;
 
   scratch_.write("probed.html",
                  page + "<script>" + read_text(source_dir() / "tests/report/page_probe.js") + "</script>");
@@ -204,15 +214,17 @@ TEST_F(Report, HoldsDataAsTextAndDrawsInChromium) {
 }
 
 TEST_F(Report, TheDocumentedScriptPlotsARun) {
-  if (!shell("python3 -c 'import h5py, matplotlib'")) GTEST_SKIP() << "python3 lacks h5py or matplotlib";
+  const std::string python = python_with("h5py, matplotlib");
+  if (python.empty()) GTEST_SKIP() << "python3 lacks h5py or matplotlib" << kRemedy;
   train("run", {"--max_steps", "2", "--eval_dataset_name", "pairs.jsonl"});
   scratch_.write("plot.py", between(read_text(source_dir() / "docs/metrics.md"), "```python\n", "```"));
-  EXPECT_TRUE(shell("cd run && python3 ../plot.py")) << said_;
+  EXPECT_TRUE(shell("cd run && " + python + " ../plot.py")) << said_;
   EXPECT_THAT(read_text(scratch_ / "run/metrics.png"), StartsWith("\x89PNG"));
 }
 
 TEST_F(Report, TensorBoardReadsTheEvents) {
-  if (!shell("python3 -c 'import tensorboard'")) GTEST_SKIP() << "python3 lacks tensorboard";
+  const std::string python = python_with("tensorboard");
+  if (python.empty()) GTEST_SKIP() << "python3 lacks tensorboard" << kRemedy;
   // The second run starts the steps anew, as one that resumes repeats some.
   const Words options = {"--report_to", "tensorboard", "--logging_dir", "board", "--eval_dataset_name", "pairs.jsonl"};
   train("replaced", options + Words{"--max_steps", "3", "--beta", "0.5"});
@@ -222,7 +234,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 events = EventAccumulator("board").Reload()
 print("scalars", [f"{e.step} {e.value:.4f}" for tag in ("train/loss", "eval/loss") for e in events.Scalars(tag)])
 )");
-  ASSERT_TRUE(shell("python3 read.py")) << said_;
+  ASSERT_TRUE(shell(python + " read.py")) << said_;
   EXPECT_THAT(said_, HasSubstr(fmt::format("scalars ['1 0.6931', '2 {:.4f}', '2 {:.4f}']", logged("/train/loss")[1],
                                            logged("/eval/loss")[0])));
 }
@@ -236,6 +248,14 @@ TEST_F(Report, TheResultHasACardAndALineThatServesIt) {
               AllOf(StartsWith("---\nlibrary_name: peft\n"), Not(HasSubstr("base_model:")), HasSubstr("models/llama"),
                     HasSubstr("8 pairs of `pairs.jsonl`"), HasSubstr("\nbeta: 0.25\n"), HasSubstr("| `loss` | 0.")));
 
+  const auto exported = [&](const Words& more) {
+    return run_program(Words{"export", "it's", "--to", "out"} + more, 1, scratch_.path()).err;
+  };
+  EXPECT_THAT(exported({}), AllOf(HasSubstr("--max-lora-rank 16"), HasSubstr("/out\n")));
+  EXPECT_THAT(exported({"--merge"}), AllOf(HasSubstr("vllm serve /"), Not(HasSubstr("lora"))));
+  EXPECT_THAT(read_text(scratch_ / "out/README.md"),
+              AllOf(HasSubstr("library_name: transformers"), HasSubstr("8 pairs of"), HasSubstr("| `loss` | 0.")));
+
   scratch_.write("it's/README.md", "mine");
   EXPECT_THAT(train("it's", {"--max_steps", "1", "--overwrite_output_dir"}).err, HasSubstr("no model card"));
   EXPECT_EQ(read_text(scratch_ / "it's/README.md"), "mine");
@@ -246,9 +266,11 @@ TEST_F(Report, SaysHowFarRoundingMovesTheProbePairs) {
   const std::string said = train("rounded", options + Words{"--zero_stage", "3"}, 2).err;
   train("exact", options + Words{"--export_dtype", "float32"});
   const auto scores = [&](const char* run) {
-    return run_program({"eval", "--model_name_or_path", run, "--json"}, 1, scratch_.path()).json_lines();
+    return run_program({"eval", "--config", "base.yaml", "--model_name_or_path", run, "--json"}, 1, scratch_.path())
+        .json_lines();
   };
   const std::vector<Json> rounded = scores("rounded"), exact = scores("exact");
+  ASSERT_EQ(exact.size(), 8);
   double moved = 0;
   for (std::size_t i = 0; i < exact.size(); ++i) {
     for (const char* side : {"logp_chosen", "logp_rejected"}) {
@@ -257,6 +279,16 @@ TEST_F(Report, SaysHowFarRoundingMovesTheProbePairs) {
   }
   EXPECT_NEAR(std::stod(between(said, "8 probe pairs by ", " nats")), moved, 0.02 * moved) << said;
   EXPECT_GT(std::stod(between(said, " puts ", "%")), 80);
+}
+
+TEST_F(Report, SaysHowMuchOfAMergeRoundingUndoes) {
+  const auto merge = [&](const char* rate, const char* type) {
+    train(rate, {"--max_steps", "1", "--use_peft", "--learning_rate", rate});
+    return run_program({"export", rate, "--to", "out", "--merge", "--export_dtype", type}, 1, scratch_.path()).err;
+  };
+  EXPECT_GT(std::stod(between(merge("1e-6", "bfloat16"), " puts ", "%")), 90);
+  EXPECT_LT(std::stod(between(merge("1e-1", "bfloat16"), " puts ", "%")), 10);
+  EXPECT_THAT(merge("1e-6", "float32"), AllOf(HasSubstr("saved"), Not(HasSubstr("rounding"))));
 }
 
 }  // namespace

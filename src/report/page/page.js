@@ -61,7 +61,7 @@ function addLines(grid, title, curvesOf, yAxis) {
   );
   if (curves.length === 0) return;
   const dashed = curves.find((curve) => curve.dashed)?.dashed;
-  const card = add(grid, "div", "card", element("h3", "", title, dashed ? ` (${dashed} dashed)` : ""));
+  const card = add(grid, "div", "card", element("h3", "", title, dashed ? `, ${dashed} dashed` : ""));
   drawLines(add(card, "div", "plot"), title, curves, yAxis);
 }
 
@@ -131,7 +131,7 @@ function addPairs() {
   add(main, "h2", "", "The pairs with the lowest mean margins");
   const head = ["row", "margin", "visits", "prompt", "chosen", "rejected"];
   runs.forEach((run, index) => {
-    const rows = run.pairs.map((p) => [p.place, figure(p.margin), p.visits, p.prompt, p.chosen, p.rejected]);
+    const rows = run.pairs.map((p) => [p.place, p.margin.toFixed(3), p.visits, p.prompt, p.chosen, p.rejected]);
     if (rows.length) add(section("", "wide"), "div", "card", heading(index), table("ruled pairs", head, rows));
   });
 }
