@@ -1,6 +1,7 @@
 #include "src/data/sources.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <glob.h>
 
 #include <algorithm>

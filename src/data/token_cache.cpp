@@ -3,6 +3,7 @@
 #include "src/data/token_cache.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sys/stat.h>
 #include <xxhash.h>
 

@@ -1,6 +1,7 @@
 #include "src/report/findings.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <numbers>
 #include <numeric>

@@ -1,6 +1,7 @@
 // Layouts, splits, mixtures and the token cache. These tests hold on any number of ranks.
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <gmock/gmock.h>
 
 #include <boost/algorithm/string/replace.hpp>

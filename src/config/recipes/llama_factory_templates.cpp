@@ -2,6 +2,7 @@
 // what ends an answer. Each is a row here, from which Jinja is written.
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

@@ -1,6 +1,7 @@
 // TRL before 0.29, and the alignment handbook, which is a script around it.
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <boost/algorithm/string/replace.hpp>
