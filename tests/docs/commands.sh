@@ -57,6 +57,10 @@ prepare() {
     models.md)
       run "dpo_hpc --config run.yaml --model_name_or_path '$models/qwen1' --use_peft false --output_dir runs/qwen-14b-dpo"
       ;;
+    performance.md)
+      ln -s "$models/llama" FOLDER_WITH_CONFIG_JSON
+      printf '%s\n' prompt,chosen,rejected 8,4,5 >LENGTHS.csv
+      ;;
     report.md)
       run 'dpo_hpc --config run.yaml --output_dir runs/demo'
       ln -s demo runs/beta-0.1
@@ -73,7 +77,7 @@ for page in "${pages[@]}"; do
   prepare "$(basename "$page")"
   for command in "${commands[@]}"; do
     echo "$(basename "$page"): $command"
-    run "$command"
+    run "${command% OPTIONS}" # a last word that stands for any
     count=$((count + 1))
   done
   popd >/dev/null
