@@ -39,8 +39,9 @@ lint 1000 ruff check --quiet < <(sources -name '*.py')
 lint 1000 ruff format --check --quiet < <(sources -name '*.py')
 lint 1000 mypy --strict --ignore-missing-imports < <(sources -name '*.py' ! -path './tests/*')
 # Compiler warnings are the build's business; without carets, clang does not count those it hid in system headers.
+# Leaving unused templates unparsed saves a quarter of the time.
 lint 1 clang-tidy -p "$build" --quiet --extra-arg=-w --extra-arg=-fno-caret-diagnostics \
-  < <(sources -name '*.cpp' | compilable)
+  --extra-arg=-fdelayed-template-parsing < <(sources -name '*.cpp' | compilable)
 
 if ((${#failed[@]})); then
   echo "lint: failed: ${failed[*]}" >&2

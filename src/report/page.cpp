@@ -69,7 +69,7 @@ Json layer_map(const Records& norms, std::size_t most_rows) {
   for (const auto& series : norms.series) {
     if (series.first != "step") names.push_back(series.first);
   }
-  std::ranges::stable_partition(names, [](const std::string& name) { return name != "head"; });
+  std::stable_partition(names.begin(), names.end(), [](const std::string& name) { return name != "head"; });
   const std::size_t rows = std::min(names.size(), most_rows);
   Json map = {{"steps", norms["step"]}, {"rows", Json::array()}, {"cells", Json::array()}};
   for (std::size_t row = 0; row < rows; ++row) map["rows"].push_back(names[names.size() * row / rows]);
