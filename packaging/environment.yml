@@ -1,5 +1,5 @@
 # The compiler and libraries from conda-forge, for a machine where you are not root. docs/install.md has the commands.
-# Untested: this list resolves, but nothing has been built with it.
+# Tested once, without the GPU packages.
 # It lacks Kokkos, libcsv and protozero. Take them from your channel if it has them, or install them in $CONDA_PREFIX.
 name: dpo_hpc
 channels:
