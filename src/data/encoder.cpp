@@ -15,6 +15,22 @@ namespace {
 
 using Ranges = std::vector<Branch::Range>;
 
+/// The value of a template's `token_break`: U+FDD0, which Unicode keeps for a program's own use.
+constexpr std::string_view kTokenBreak = "\xEF\xB7\x90";
+
+/// With `breaks`, the pieces between them are tokenized apart.
+TokenIds encode_chat(const Tokenizer& tokenizer, std::string_view text, bool breaks) {
+  if (!breaks) return tokenizer.encode(text, false);
+  TokenIds ids;
+  while (!text.empty()) {
+    const std::size_t end = std::min(text.find(kTokenBreak), text.size());
+    const TokenIds piece = end > 0 ? tokenizer.encode(text.substr(0, end), false) : TokenIds();
+    ids.insert(ids.end(), piece.begin(), piece.end());
+    text.remove_prefix(std::min(end + kTokenBreak.size(), text.size()));
+  }
+  return ids;
+}
+
 std::time_t start_of_day(const std::string& date) {
   if (date.empty()) return std::time(nullptr);
   std::tm day{};
@@ -78,8 +94,8 @@ struct Rendering {
 
 /// The assistant's tokens in `side`, counted from `boundary`, where the answers' ids start.
 Ranges assistant_ranges(const Rendering& side, const Rendering& prompt, std::size_t boundary, const RenderChat& render,
-                        const Tokenizer& tokenizer) {
-  const auto tokens_in = [&](std::string_view start) { return agreement(tokenizer.encode(start, false), side.ids); };
+                        const auto& ids_of) {
+  const auto tokens_in = [&](std::string_view start) { return agreement(ids_of(start), side.ids); };
   Ranges ranges;
   std::size_t done = boundary;
   for (const AssistantTurn& turn : find_assistant_turns(side.chat, prompt.chat.size(), side.text, render)) {
@@ -173,6 +189,9 @@ void Encoder::encode_pair(const ChatPair& pair, EncodedRow& row) const {
   Json variables = tokenizer_.special_tokens();
   variables["documents"] = nullptr;
   variables.update(pair.variables);
+  const bool breaks = contains(chat_template.source(), "token_break");
+  if (breaks) variables["token_break"] = kTokenBreak;
+  const auto ids_of = [&](std::string_view text) { return encode_chat(tokenizer_, text, breaks); };
   const RenderChat render = [&](const Messages& messages, bool add_generation_prompt) {
     variables["messages"] = messages;
     variables["add_generation_prompt"] = add_generation_prompt;
@@ -182,7 +201,7 @@ void Encoder::encode_pair(const ChatPair& pair, EncodedRow& row) const {
     Rendering made{pair.prompt};
     made.chat.insert(made.chat.end(), answer.begin(), answer.end());
     if (!made.chat.empty()) made.text = render(made.chat, answer.empty());
-    made.ids = tokenizer_.encode(made.text, false);
+    made.ids = ids_of(made.text);
     return made;
   };
   Rendering prompt = rendering({});
@@ -200,7 +219,7 @@ void Encoder::encode_pair(const ChatPair& pair, EncodedRow& row) const {
   const auto review = [&](const Messages& answer, const Rendering& side, Ranges& scored) {
     const bool has_other_turns = !std::ranges::all_of(answer, is_assistant);
     if (lossless && (has_other_turns || !side.text.starts_with(prompt.text))) {
-      scored = assistant_ranges(side, prompt, row.pair.prompt_ids.size(), render, tokenizer_);
+      scored = assistant_ranges(side, prompt, row.pair.prompt_ids.size(), render, ids_of);
     }
     row.remarks.add(lossless ? Remark::kOtherTurnsSkipped : Remark::kOtherTurnsScored, has_other_turns);
     row.remarks.add(Remark::kEmptyAnswer, is_empty_answer(answer));

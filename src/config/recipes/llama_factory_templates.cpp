@@ -14,7 +14,9 @@
 namespace dpo {
 namespace {
 
-/// In the texts, % is the message, ^ the BOS token and $ the EOS token.
+/// In the texts, % is the message, ^ the BOS token and $ the EOS token. LLaMA-Factory tokenizes each text by itself,
+/// and each side of a ^, $ or ~, which `token_break` does here. SentencePiece then starts the piece with a space: &
+/// writes that one for programs that know no `token_break`.
 struct ChatFormat {
   KeyList names;
   std::string_view start;
@@ -37,7 +39,6 @@ constexpr ChatFormat chatml(KeyList names, std::string_view default_system, bool
           .has_tools = has_tools};
 }
 
-// LLaMA-Factory tokenizes each turn by itself, which under SentencePiece gives it a leading space.
 constexpr auto kFormats = std::to_array<ChatFormat>({
     {"alpaca", "", "%", "### Instruction:\n%\n\n### Response:\n", "%$\n\n",
      "Below is an instruction that describes a task. Write a response that appropriately completes the request.\n\n"},
@@ -46,21 +47,22 @@ constexpr auto kFormats = std::to_array<ChatFormat>({
     {"empty", "", "%", "%", "%"},
     {"gemma gemma3", "^", "%\n\n", "<start_of_turn>user\n%<end_of_turn>\n<start_of_turn>model\n", "%<end_of_turn>\n",
      "", true},
-    {"llama2", "", "<<SYS>>\n%\n<</SYS>>\n\n", "^ [INST] % [/INST]", " %$", "", true},
+    {"llama2", "", "<<SYS>>\n%\n<</SYS>>\n\n", "^&[INST] % [/INST]", "&%$", "", true},
     {"llama3", "^", "<|start_header_id|>system<|end_header_id|>\n\n%<|eot_id|>",
      "<|start_header_id|>user<|end_header_id|>\n\n%<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
      "%<|eot_id|>"},
     {"ministral", "^", "%\n\n", "[INST]%[/INST]", "%$", "", true},
     {"mistral", "^", "%\n\n", "[INST] %[/INST]", " %$", "", true},
     {"olmo", "$", "%", "<|user|>\n%<|assistant|>\n", "%$"},
-    {"phi", "", "<|system|>\n%<|end|>\n", "<|user|>\n%<|end|>\n<|assistant|>\n", "%<|end|>\n"},
+    // There, <|end|> is made the EOS token, and so no longer swallows the line break after it.
+    {"phi", "", "<|system|>\n%<|end|>~\n", "<|user|>\n%<|end|>~\n<|assistant|>\n", "%<|end|>~\n"},
     {"phi4", "", "<|im_start|>system<|im_sep|>%<|im_end|>",
      "<|im_start|>user<|im_sep|>%<|im_end|><|im_start|>assistant<|im_sep|>", "%<|im_end|>"},
     chatml("qwen", "You are Qwen, created by Alibaba Cloud. You are a helpful assistant.", true, false),
     chatml("qwen3", "", true, true),
     chatml("qwen3_nothink", "", true, false),
     chatml("smollm2", "You are a helpful AI assistant named SmolLM, trained by Hugging Face.", false, false),
-    {"zephyr", "", "<|system|>\n%$", "<|user|>\n%$<|assistant|>\n", " %$", "You are Zephyr, a helpful assistant."},
+    {"zephyr", "", "<|system|>\n%$", "<|user|>\n%$<|assistant|>\n", "&%$", "You are Zephyr, a helpful assistant."},
 });
 
 constexpr std::string_view kToolsBefore =
@@ -84,18 +86,20 @@ std::string literal(std::string_view text) {
 std::string expression(std::string_view text, std::string_view message = "") {
   std::vector<std::string> terms;
   while (!text.empty()) {
-    const std::size_t plain = std::min(text.find_first_of("%^$"), text.size());
+    const std::size_t plain = std::min(text.find_first_of("%^$&~"), text.size());
     terms.push_back(plain > 0        ? literal(text.substr(0, plain))
                     : text[0] == '%' ? std::string(message)
-                    : text[0] == '^' ? "(bos_token or '')"
-                                     : "eos_token");
+                    : text[0] == '~' ? "cut"
+                    : text[0] == '&' ? "(token_break or ' ')"
+                    : text[0] == '^' ? "cut + (bos_token or '') + cut"
+                                     : "cut + eos_token + cut");
     text.remove_prefix(std::max<std::size_t>(plain, 1));
   }
   return terms.empty() ? "''" : fmt::format("{}", fmt::join(terms, " + "));
 }
 
 std::string opening(const ChatFormat& format, const TemplateChoices& choices) {
-  std::string jinja = "{% set given = messages[0].role == 'system' %}";
+  std::string jinja = "{% set cut = token_break or '' %}{% set given = messages[0].role == 'system' %}";
   jinja += "{% set head = (messages[0].content if given else '') or " +
            literal(choices.default_system.value_or(std::string(format.default_system))) + " %}";
   if (format.has_tools) {
@@ -122,7 +126,7 @@ std::string answer(const ChatFormat& format, const TemplateChoices& choices) {
                        boolean(!choices.preserve_thinking));
   jinja += R"({% set said = said.split('\n</think>\n\n')[-1].lstrip('\n') %}{% endif %})";
   return jinja + "{% if loop.last and '<think>' not in said and '</think>' not in said %}{% set said = " +
-         std::string(kEmptyThought) + " + said %}{% endif %}";
+         std::string(kEmptyThought) + " + cut + said %}{% endif %}";
 }
 
 }  // namespace
@@ -145,7 +149,7 @@ std::string llama_factory_template(const Setting& name, const TemplateChoices& c
   }
 
   std::string jinja = "{# LLaMA-Factory's " + wanted + " #}" + opening(*format, choices);
-  jinja += "{% for turn in (messages[1:] if given else messages) %}{% if turn.role == 'user' %}{{ ";
+  jinja += "{% for turn in (messages[1:] if given else messages) %}{{ cut }}{% if turn.role == 'user' %}{{ ";
   jinja += expression(format->user,
                       format->has_system_in_user ? "(head if loop.first else '') + turn.content" : "turn.content");
   if (format->has_tools) {
@@ -158,7 +162,7 @@ std::string llama_factory_template(const Setting& name, const TemplateChoices& c
       "{% else %}{{ raise_exception('this format has no place for a call or a turn of ' + turn.role + '. Remove "
       "template, to use the format of the model') }}{% endif %}{% endfor %}";
   if (format->thinks && !choices.enable_thinking) {
-    jinja += "{{ " + std::string(kEmptyThought) + " if add_generation_prompt }}";
+    jinja += "{{ cut + " + std::string(kEmptyThought) + " if add_generation_prompt }}";
   }
   return jinja;
 }
