@@ -10,6 +10,7 @@
 
 #include "kernels/errors.hpp"
 #include "src/config/checkpoint_options.hpp"
+#include "src/config/dataset_options.hpp"
 #include "src/config/learning_rate.hpp"
 #include "src/config/option_table.hpp"
 #include "src/config/option_value.hpp"
@@ -60,6 +61,15 @@ class Checker {
              "the best model is chosen by evaluation, and there is no evaluation set. Set eval_dataset_name or "
              "test_split_size, with eval_strategy: steps.");
     }
+  }
+
+  void evaluation() const {
+    const auto is_test = [](const std::string& files) { return files.starts_with("test="); };
+    const bool has_other = names_evaluation_data(options_) || std::ranges::any_of(options_.data_files, is_test);
+    if (options_.test_split_size.value_or(0) == 0 || !has_other) return;
+    refuse({"test_split_size"},
+           "test_split_size (or val_size) holds rows out of training to evaluate on, and an evaluation set is named "
+           "too. Keep one.");
   }
 
   void quantization() const {
@@ -199,6 +209,7 @@ void check_combination(const CommandSpec& command, const Applied& applied) {
   const Checker check(command, applied);
   check.values();
   check.checkpoints();
+  check.evaluation();
   check.quantization();
   check.synced_reference();
   check.losses();

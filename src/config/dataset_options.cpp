@@ -250,7 +250,8 @@ std::vector<OptionSpec> dataset_options() {
        .member = &Options::dataset_test_split,
        .help =
            "The split to evaluate on: of eval_dataset_name, else of dataset_name when this or eval_strategy is set.",
-       .needs = {"an evaluation set", has_evaluation_set},
+       .needs = {"an evaluation set that is not held out by test_split_size",
+                 [](const Options& o) { return has_evaluation_set(o) && o.test_split_size.value_or(0) == 0; }},
        .changes_result = false},
       {.name = "columns",
        .member = &Options::columns,
@@ -274,8 +275,11 @@ bool names_files(std::string_view name) {
 }
 
 bool has_evaluation_set(const Options& options) {
-  return !options.eval_dataset_name.empty() || !options.eval_datasets.empty() ||
-         options.test_split_size.value_or(0) > 0 || evaluates_on_split(options);
+  return names_evaluation_data(options) || options.test_split_size.value_or(0) > 0 || evaluates_on_split(options);
+}
+
+bool names_evaluation_data(const Options& options) {
+  return !options.eval_dataset_name.empty() || !options.eval_datasets.empty();
 }
 
 void prefer_flagged_dataset(Applied& applied) {
@@ -293,6 +297,16 @@ void prefer_flagged_dataset(Applied& applied) {
   };
   settle("", applied.options.dataset_name, applied.options.datasets);
   settle("eval_", applied.options.eval_dataset_name, applied.options.eval_datasets);
+
+  Options& options = applied.options;
+  if (options.test_split_size.value_or(0) == 0 || !names_evaluation_data(options)) return;
+  const std::string named = options.eval_datasets.empty() ? "eval_dataset_name" : "eval_datasets";
+  if (is_flag(named) == is_flag("test_split_size")) return;
+  applied.ignored.push_back(is_flag(named) ? "test_split_size (the flag's evaluation set replaces it)"
+                                           : named + " (the flag's held-out rows replace it)");
+  if (is_flag(named)) return options.test_split_size.reset();
+  options.eval_dataset_name.clear();
+  options.eval_datasets.clear();
 }
 
 ColumnMap read_column_map(const Setting& setting) {

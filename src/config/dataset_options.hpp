@@ -15,8 +15,11 @@ std::vector<OptionSpec> dataset_options();
 /// Whether a data set's name is, by its spelling, a file, a glob or a pipe: something that has no splits.
 bool names_files(std::string_view name);
 
+/// Whether the options name pairs that are only for evaluation.
+bool names_evaluation_data(const Options& options);
+
 /// `datasets` wins over `dataset_name`, as in TRL, unless only the latter is a flag. The evaluation set's options
-/// work alike.
+/// work alike. Of `test_split_size` and an evaluation set, the one that alone is a flag wins.
 void prefer_flagged_dataset(Applied& applied);
 
 /// These throw InputError, with the setting's place.
