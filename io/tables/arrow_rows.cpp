@@ -158,13 +158,13 @@ class RowWriter {
 class ArrowRows final : public DataTable {
  public:
   ArrowRows(std::filesystem::path path, ArrowFormat format) : path_(std::move(path)) {
-    const auto file = checked(arrow::io::ReadableFile::Open(path_.string()));
+    file_ = checked(arrow::io::ReadableFile::Open(path_.string()));
     if (format == ArrowFormat::file) {
-      indexed_ = checked(arrow::ipc::RecordBatchFileReader::Open(file));
+      indexed_ = checked(arrow::ipc::RecordBatchFileReader::Open(file_));
     } else if (format == ArrowFormat::stream) {
-      stream_ = checked(arrow::ipc::RecordBatchStreamReader::Open(file));
+      stream_ = checked(arrow::ipc::RecordBatchStreamReader::Open(file_));
     } else {
-      open_parquet(file);
+      open_parquet();
     }
   }
 
@@ -186,8 +186,19 @@ class ArrowRows final : public DataTable {
     return true;
   }
 
+  [[nodiscard]] double share_read() const override {
+    const auto share = [](std::int64_t part, std::int64_t all) {
+      return static_cast<double>(part) / static_cast<double>(all);
+    };
+    if (!batch_) return rows_ > 0 ? 1 : 0;
+    if (parquet_) return share(rows_, parquet_->parquet_reader()->metadata()->num_rows());
+    const double fetched = indexed_ ? share(batches_, indexed_->num_record_batches())
+                                    : share(checked(file_->Tell()), checked(file_->GetSize()));
+    return fetched * share(rows_, rows_ + batch_->num_rows() - used_);
+  }
+
  private:
-  void open_parquet(const std::shared_ptr<arrow::io::RandomAccessFile>& file) {
+  void open_parquet() {
     parquet::ReaderProperties pages;
     pages.enable_buffered_stream();
     parquet::ArrowReaderProperties columns;
@@ -195,7 +206,7 @@ class ArrowRows final : public DataTable {
     columns.set_pre_buffer(false);
     columns.set_arrow_extensions_enabled(true);
     parquet::arrow::FileReaderBuilder builder;
-    check(builder.Open(file, pages));
+    check(builder.Open(file_, pages));
     parquet_ = checked(builder.properties(columns)->Build());
     stream_ = checked(parquet_->GetRecordBatchReader());
   }
@@ -220,6 +231,7 @@ class ArrowRows final : public DataTable {
   }
 
   std::filesystem::path path_;
+  std::shared_ptr<arrow::io::RandomAccessFile> file_;
   std::unique_ptr<parquet::arrow::FileReader> parquet_;  ///< outlives `stream_`, which reads through it
   std::shared_ptr<arrow::RecordBatchReader> stream_;
   std::shared_ptr<arrow::ipc::RecordBatchFileReader> indexed_;

@@ -83,15 +83,15 @@ Header split_header(std::string_view line, char delimiter) {
   return {parser.end_line("\n").value_or(Cells()), delimiter};
 }
 
-/// Whether a space follows, and whether one precedes, every delimiter outside quotes.
-std::pair<bool, bool> spacing(std::string_view text, char delimiter) {
+/// Whether one of `followers` follows, and whether a space precedes, every delimiter outside quotes.
+std::pair<bool, bool> spacing(std::string_view text, char delimiter, std::string_view followers) {
   bool after = true;
   bool before = true;
   bool quoted = false;
   for (std::size_t at = 0; at + 1 < text.size(); ++at) {
     quoted = quoted != (text[at] == '"');
     if (quoted || text[at] != delimiter) continue;
-    after = after && text[at + 1] == ' ';
+    after = after && followers.find(text[at + 1]) != std::string_view::npos;
     before = before && at > 0 && text[at - 1] == ' ';
   }
   return {after, before};
@@ -99,8 +99,9 @@ std::pair<bool, bool> spacing(std::string_view text, char delimiter) {
 
 /// Stray spaces in the header alone say nothing of the rows, whose answers may well start with one.
 bool is_padded(std::string_view header, std::string_view rows, char delimiter) {
-  const auto style = spacing(header, delimiter);
-  return style.first && !header.starts_with(' ') && spacing(rows, delimiter) == style;
+  const auto style = spacing(header, delimiter, " ");
+  // Writers leave the space out before a quote, which must open its cell, and at a line's end.
+  return style.first && !header.starts_with(' ') && spacing(rows, delimiter, " \"\r\n") == style;
 }
 
 /// How a list or one message starts, once spaces are gone and either quote is written as '.
@@ -142,6 +143,8 @@ class CsvRows final : public DataTable {
     }
   }
 
+  [[nodiscard]] double share_read() const override { return input_.share_read(); }
+
   [[nodiscard]] std::vector<std::string> notes() const override {
     std::vector<std::string> notes;
     const auto note = [&](std::int64_t count, std::string_view what) {
@@ -153,7 +156,7 @@ class CsvRows final : public DataTable {
     note(repeated_headers_, "with the header again");
     if (header_.padded) {
       notes.push_back(
-          fmt::format("{}: every separator has a space after it, so spaces around cells are removed. Put a cell in "
+          fmt::format("{}: separators have a space after them, so spaces around cells are removed. Put a cell in "
                       "quotes to keep them.",
                       input_.path().string()));
     }

@@ -26,6 +26,8 @@ class JsonLines final : public DataTable {
     return std::nullopt;
   }
 
+  [[nodiscard]] double share_read() const override { return input_.share_read(); }
+
  private:
   TextInput input_;
 };
@@ -50,6 +52,8 @@ class JsonObjects final : public DataTable {
     }
     return record;
   }
+
+  [[nodiscard]] double share_read() const override { return input_.share_read(); }
 
  private:
   bool find_object() {

@@ -40,6 +40,8 @@ class DataTable {
   virtual std::optional<Record> next() = 0;
   /// Passes over that row, and says whether there was one.
   virtual bool skip() { return next().has_value(); }
+  /// About how much of the file the rows so far have taken, from 0 to 1. Not for a pipe.
+  [[nodiscard]] virtual double share_read() const = 0;
   /// What the user should hear of the reading so far, such as lines that had text and were no rows.
   [[nodiscard]] virtual std::vector<std::string> notes() const { return {}; }
 };

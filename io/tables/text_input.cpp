@@ -46,6 +46,13 @@ std::string_view TextInput::peek(std::size_t size) {
   return std::string_view(buffer_).substr(start_);
 }
 
+double TextInput::share_read() const {
+  const auto unpacked = static_cast<double>(gztell(file_.get()));
+  const double passed = unpacked - static_cast<double>(buffer_.size() - start_);
+  return passed / unpacked * static_cast<double>(gzoffset(file_.get())) /
+         static_cast<double>(std::filesystem::file_size(path_));
+}
+
 bool TextInput::read_line(std::string& text) {
   text.clear();
   if (peek().empty()) return false;

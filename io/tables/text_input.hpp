@@ -22,6 +22,8 @@ class TextInput {
   /// The bytes that come next: at least `size`, unless the file ends first. Valid until the next call.
   std::string_view peek(std::size_t size = 1);
   void pass(std::size_t size) { start_ += size; }
+  /// About how much of the file has been passed, from 0 to 1. Not for a pipe.
+  [[nodiscard]] double share_read() const;
 
   /// The next line, less its ending and any byte-order mark. False at the end of the file.
   bool read_line(std::string& text);

@@ -18,7 +18,7 @@ void bench(const Call& call) {
   Job job = setup.job(machine.hardware(), true);
   const Sources sources = setup.open(job);
   call.note(setup.notes);
-  const std::vector<Pair> pairs = pairs_of_lengths(options, job.policy.architecture.vocabulary);
+  const Pairs pairs = pairs_of_lengths(options, job.policy.architecture.vocabulary);
   const Assignment assignment = Assignment::make(options, job, sources, pairs, {}, machine.hardware());
   assignment.require_fit();
   call.say(describe(assignment.plan, job, assignment.workload, assignment.hardware));

@@ -2,7 +2,7 @@
 
 #include "src/data/dataset.hpp"
 #include "src/data/lengths.hpp"
-#include "src/data/sources.hpp"
+#include "src/data/pair_store.hpp"
 #include "src/train/machine.hpp"
 
 namespace dpo::cli {
@@ -34,22 +34,24 @@ Hardware hardware_of(const World& world, const Options& options) {
 }
 
 /// Pairs that take as much memory as any can: both answers fill `max_length`.
-std::vector<Pair> longest_pairs(const Options& options) {
+Pairs longest_pairs(const Options& options) {
   const auto answer =
       static_cast<std::int32_t>(std::max<std::int64_t>(1, options.max_length.value_or(kAssumedLength) - 1));
-  const Branch branch{TokenIds(answer), {{0, answer}}};
-  return std::vector<Pair>(kAssumedPairs, {TokenIds(1), branch, branch});
+  const CutBranch branch{TokenIds(answer), {{0, answer}}};
+  PairStore store;
+  for (std::int64_t count = 0; count < kAssumedPairs; ++count) store.add({TokenIds(1), branch, branch});
+  return std::move(store).finish();
 }
 
 /// The real pairs, where they are at hand: a plan downloads no data.
-std::optional<std::vector<Pair>> known_pairs(const World& world, const Options& options, const Setup& setup,
-                                             std::int64_t vocabulary) {
-  if (!options.lengths.empty()) return pairs_of_lengths(options, vocabulary);
+std::optional<Dataset> known_pairs(const World& world, const Options& options, const Setup& setup,
+                                   std::int64_t vocabulary, Effort effort) {
+  if (!options.lengths.empty()) return Dataset{pairs_of_lengths(options, vocabulary)};
   if (!is_local(options)) return std::nullopt;
   const fs::path tokenizer = setup.tokenizer_folder();
-  if (!fs::exists(tokenizer / "tokenizer_config.json") && !fs::exists(tokenizer / "tokenizer.json"))
-    return std::nullopt;
-  return PairSource(options, tokenizer, vocabulary).training(world).pairs;
+  if (!has_vocabulary(tokenizer)) return std::nullopt;
+  const PairSource source(options, tokenizer, vocabulary);
+  return effort == Effort::quick ? source.training_or_sample(world) : source.training(world);
 }
 
 std::int64_t trained_values(const Job& job) {
@@ -61,22 +63,33 @@ std::int64_t trained_values(const Job& job) {
 
 }  // namespace
 
-Forecast::Forecast(const Call& call, const Options& options) : assignment_(assign(call, options)) {}
+Forecast::Forecast(const Call& call, const Options& options, Effort effort)
+    : assignment_(assign(call, options, effort)) {}
 
-Assignment Forecast::assign(const Call& call, const Options& options) {
+Assignment Forecast::assign(const Call& call, const Options& options, Effort effort) {
   const Hardware hardware = hardware_of(call.world, options);
   Setup setup(call.world, options, false);
   const Job job = setup.job(hardware, true);
   call.note(setup.notes);
-  auto known = known_pairs(call.world, options, setup, job.policy.architecture.vocabulary);
-  knows_pairs_ = known.has_value();
-  pairs_ = known ? std::move(*known) : longest_pairs(options);
-  Assignment assignment = Assignment::make(options, job, {}, pairs_, {}, hardware);
-  if (!knows_pairs_) {  // there are as many pairs as a step wants
-    assignment.workload.pairs_per_step = *assignment.options.global_batch_size;
-    assignment.workload.visits = options.max_steps > 0 ? 1 : std::max(1.0, options.num_train_epochs);
-    assignment.plan = make_plan(job, assignment.workload, hardware, assignment.options);
+  std::optional<Dataset> known = known_pairs(call.world, options, setup, job.policy.architecture.vocabulary, effort);
+  pairs_ = known ? std::move(known->pairs) : longest_pairs(options);
+  if (known) pair_count_ = std::ssize(pairs_);
+  if (known && known->stands_for > 0) {
+    pair_count_ = known->stands_for * std::ssize(pairs_) / known->rows;
+    longest_ = longest_pairs(options);
   }
+  Assignment assignment = Assignment::make(options, job, {}, pairs_, longest_, hardware);
+  if (known && !is_from_sample()) return assignment;
+
+  Workload& workload = assignment.workload;
+  const std::int64_t batch = *assignment.options.global_batch_size;
+  workload.pairs_per_step = std::min(batch, pair_count_.value_or(batch));
+  workload.visits = options.max_steps > 0 ? 1 : std::max(1.0, options.num_train_epochs);
+  if (pair_count_ && options.max_steps > 0) {
+    workload.visits =
+        std::max(1.0, static_cast<double>(options.max_steps) / static_cast<double>(ceil_div(*pair_count_, batch)));
+  }
+  assignment.plan = make_plan(job, workload, hardware, assignment.options);
   return assignment;
 }
 

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
+#include <optional>
 
 #include "src/cli/commands.hpp"
+#include "src/data/sources.hpp"
 #include "src/train/assignment.hpp"
 
 namespace dpo::cli {
@@ -12,13 +13,16 @@ namespace dpo::cli {
 class Forecast {
  public:
   /// Collective. Plans for the hardware that `options` describe, or else for this job's. The plan may not fit.
-  Forecast(const Call& call, const Options& options);
+  Forecast(const Call& call, const Options& options, Effort effort);
   Forecast(const Forecast&) = delete;
   Forecast& operator=(const Forecast&) = delete;
 
   [[nodiscard]] const Assignment& assignment() const { return assignment_; }
-  /// If not, both answers of every pair are taken to fill `max_length`.
-  [[nodiscard]] bool knows_pairs() const { return knows_pairs_; }
+  /// The number of training pairs. If there is none, both answers of every pair are taken to fill `max_length`.
+  [[nodiscard]] std::optional<std::int64_t> pair_count() const { return pair_count_; }
+  [[nodiscard]] bool knows_pairs() const { return pair_count_.has_value(); }
+  /// If so, the count is an estimate, and the longest pair is taken to fill `max_length`.
+  [[nodiscard]] bool is_from_sample() const { return longest_.size() > 0; }
   /// The options, with the step's size and the layout settled.
   [[nodiscard]] Options resolved_options() const;
   [[nodiscard]] double tokens_per_second() const;
@@ -26,11 +30,11 @@ class Forecast {
   [[nodiscard]] std::int64_t result_bytes() const;
 
  private:
-  Assignment assign(const Call& call, const Options& options);
+  Assignment assign(const Call& call, const Options& options, Effort effort);
 
-  bool knows_pairs_ = false;
-  std::vector<Pair> pairs_;
-  Assignment assignment_;  // refers to pairs_
+  std::optional<std::int64_t> pair_count_;
+  Pairs pairs_, longest_;
+  Assignment assignment_;  // refers to the pairs
 };
 
 }  // namespace dpo::cli

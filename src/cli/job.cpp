@@ -215,7 +215,7 @@ void job(const Call& call) {
   options.nodes = options.nodes.value_or(1);
   const std::int64_t ranks = *(options.gpus_per_node = options.gpus_per_node.value_or(1));
   const std::int64_t cores = *(options.cpus_per_task = options.cpus_per_task.value_or(kDefaultCores));
-  const Forecast forecast(call, options);
+  const Forecast forecast(call, options, Effort::whole);  // the script fixes the layout, so a sample will not do
   forecast.assignment().require_fit();
   note_assumptions(call, forecast);
   const bool is_gpu = forecast.assignment().hardware.is_gpu;

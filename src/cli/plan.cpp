@@ -31,7 +31,7 @@ Report as_json(const Options& options) {
 
 void plan(const Call& call) {
   const Options& options = call.invocation.options;
-  const Forecast forecast(call, options);
+  const Forecast forecast(call, options, Effort::quick);
   const Assignment& assignment = forecast.assignment();
   const Hardware& hardware = assignment.hardware;
   const Plan& chosen = assignment.plan;
@@ -39,6 +39,12 @@ void plan(const Call& call) {
   const bool known = forecast.knows_pairs();
   const double tokens_per_s = forecast.tokens_per_second();
   const std::int64_t disk_bytes = forecast.result_bytes() + forecast.checkpoint_bytes();
+  if (forecast.is_from_sample()) {
+    call.say(
+        fmt::format("note: the data is judged by its first {} pairs. It has about {}, of which the longest is taken to "
+                    "have two answers of {} tokens.",
+                    assignment.training.size(), *forecast.pair_count(), workload.longest + 1));
+  }
   if (options.json) {
     Report report = {{"fits", chosen.fits()},
                      {"gpu_bytes", hardware.is_gpu ? chosen.gpu_bytes() : 0},
@@ -53,7 +59,7 @@ void plan(const Call& call) {
     call.print(describe(chosen, assignment.job, workload, hardware));
     call.print(fmt::format("      disk: {} for the result and one checkpoint", in_units(disk_bytes)));
     const double steps =
-        static_cast<double>(Schedule(assignment.options, std::ssize(assignment.training)).total_steps());
+        static_cast<double>(Schedule(assignment.options, forecast.pair_count().value_or(1)).total_steps());
     call.print(fmt::format(
         "      time: an estimated {:.3g} s a step of {} pairs, {:.0f} tokens/s{}", chosen.main.step_seconds,
         workload.pairs_per_step, tokens_per_s,

@@ -9,6 +9,7 @@
 #include "kernels/errors.hpp"
 #include "mpi/stop.hpp"
 #include "src/data/encoder.hpp"
+#include "src/data/pair_store.hpp"
 #include "src/data/selection.hpp"
 #include "src/data/shared_work.hpp"
 #include "src/data/text.hpp"
@@ -18,6 +19,8 @@
 
 namespace dpo {
 namespace {
+
+constexpr std::uintmax_t kQuicklyReplayed = std::uintmax_t{128} << 20;
 
 /// What every rank knows of the sources; only rank 0 opens their files.
 struct Catalogue {
@@ -59,15 +62,21 @@ Catalogue share_catalogue(const std::vector<DataSource>& sources, const World& w
   return catalogue;
 }
 
-std::uint64_t extend_fingerprint(std::uint64_t fingerprint, const Pair& pair) {
+std::uint64_t extend_fingerprint(std::uint64_t fingerprint, const CutPair& pair) {
   std::string bytes;
   wire::put(bytes, pair.prefix);
-  for (const Branch* branch : {&pair.chosen, &pair.rejected}) {
+  for (const CutBranch* branch : {&pair.chosen, &pair.rejected}) {
     wire::put(bytes, branch->tokens);
     wire::put(bytes, branch->scored);
   }
   return XXH3_64bits_withSeed(bytes.data(), bytes.size(), fingerprint);
 }
+
+/// What rank 0 learns as it reads.
+struct FileFacts {
+  std::vector<std::string> notes;
+  std::int64_t stands_for = 0;
+};
 
 /// Cuts each tokenized row, and keeps count of what became of it.
 class Collector {
@@ -76,7 +85,7 @@ class Collector {
       : catalogue_(catalogue), options_(options), parts_(catalogue.labels.size()) {}
 
   /// None for a row that is dropped.
-  std::optional<Pair> take(EncodedRow& row) {
+  std::optional<CutPair> take(EncodedRow& row) {
     Part& part = parts_[catalogue_.source_of_file[row.file]];
     if (dataset_.rows++ == 0) dataset_.layout = row.layout;
     if (part.tally.rows() == 0) {
@@ -84,7 +93,7 @@ class Collector {
       part.columns = row.columns;
     }
     row.remarks.add(Remark::kOtherLayout, row.layout != part.layout);
-    Pair pair = truncate(row.pair, options_, row.remarks);
+    CutPair pair = truncate(row.pair, options_, row.remarks);
     pair.file = row.file;
     part.tally.count(row.file, row.place(), row.remarks);
     if (row.remarks.drop_pair()) return std::nullopt;
@@ -94,7 +103,8 @@ class Collector {
     return pair;
   }
 
-  Dataset finish(const std::vector<std::string>& file_notes) {
+  Dataset finish(const FileFacts& facts) {
+    dataset_.stands_for = facts.stands_for;
     dataset_.files = catalogue_.files;
     for (std::size_t index = 0; index < parts_.size(); ++index) report(parts_[index], index);
     if (dataset_.rows == 0) {
@@ -104,7 +114,7 @@ class Collector {
     if (std::ranges::all_of(parts_, [](const Part& part) { return part.kept == 0; })) {
       throw InputError(fmt::format("{} No pair is left.", dataset_.notes.front()));  // notes on drops come first
     }
-    dataset_.notes.insert(dataset_.notes.end(), file_notes.begin(), file_notes.end());
+    dataset_.notes.insert(dataset_.notes.end(), facts.notes.begin(), facts.notes.end());
     if (!end_tokens_.empty()) {
       dataset_.end_token =
           std::ranges::max_element(end_tokens_, {}, [](const auto& entry) { return entry.second; })->first;
@@ -160,17 +170,23 @@ std::int64_t take_begun(std::optional<TokenCacheReader>& begun, std::optional<Ro
   return count;
 }
 
-/// Gives `take` the selected rows, tokenized or from the cache. Returns the notes on the files.
-std::vector<std::string> tokenize(const std::vector<DataSource>& sources, const Options& options, Purpose purpose,
-                                  const Encoder& encoder, const EncodeRecord& encode, const World& world,
-                                  const TakePacked& take) {
+/// Gives `take` the selected rows, tokenized or from the cache.
+FileFacts tokenize(const std::vector<DataSource>& sources, const Options& options, Purpose purpose, Effort effort,
+                   const Encoder& encoder, const EncodeRecord& encode, const World& world, const TakePacked& take) {
   std::optional<TokenCacheReader> cached, begun;
   std::optional<TokenCacheWriter> cache;
   std::optional<RowSelection> selection;
   world.on_leader([&] {
     const auto file = token_cache_file(sources, options, purpose, encoder.identity());
-    if (file) cached = TokenCacheReader::open(*file);
+    std::error_code absent;
+    if (file && (effort == Effort::whole || std::filesystem::file_size(*file, absent) <= kQuicklyReplayed)) {
+      cached = TokenCacheReader::open(*file);
+    }
     if (cached) return;
+    if (effort == Effort::quick && bytes_in(sources) > kQuicklyTokenized) {
+      selection = RowSelection::sample(sources, options);
+    }
+    if (selection) return;
     selection.emplace(sources, options, purpose);
     if (file) cache.emplace(*file);
     if (file) begun = TokenCacheReader::open(begun_file(*file));
@@ -204,7 +220,7 @@ std::vector<std::string> tokenize(const std::vector<DataSource>& sources, const 
   world.broadcast(bytes);
   std::string_view rest = bytes;
   wire::take(rest, notes);
-  return notes;
+  return {notes, world.max(selection ? selection->stands_for() : 0)};
 }
 
 }  // namespace
@@ -212,15 +228,25 @@ std::vector<std::string> tokenize(const std::vector<DataSource>& sources, const 
 PairSource::PairSource(const Options& options, const std::filesystem::path& tokenizer_folder, std::int64_t vocabulary)
     : options_(options), tokenizer_folder_(tokenizer_folder), vocabulary_(vocabulary), tokenizer_(tokenizer_folder) {}
 
-Dataset PairSource::training(const World& world) const { return collect(options_, Purpose::training, world); }
+Dataset PairSource::training(const World& world) const {
+  return collect(options_, Purpose::training, Effort::whole, world);
+}
+
+Dataset PairSource::training_or_sample(const World& world) const {
+  try {
+    return collect(options_, Purpose::training, Effort::quick, world);
+  } catch (const InputError&) {
+    return training(world);  // a sample's rows may lie outside the selection, or all be dropped
+  }
+}
 
 std::optional<Dataset> PairSource::evaluation(const World& world) const {
   if (!has_evaluation_set(options_)) return std::nullopt;
-  return collect(options_, Purpose::evaluation, world);
+  return collect(options_, Purpose::evaluation, Effort::whole, world);
 }
 
 Dataset PairSource::load(const std::string& dataset_name, const World& world) const {
-  return collect(naming(dataset_name), Purpose::training, world);
+  return collect(naming(dataset_name), Purpose::training, Effort::whole, world);
 }
 
 Options PairSource::naming(const std::string& dataset_name) const {
@@ -230,15 +256,16 @@ Options PairSource::naming(const std::string& dataset_name) const {
   return options;
 }
 
-Dataset PairSource::collect(const Options& options, Purpose purpose, const World& world) const {
-  std::vector<Pair> pairs;
+Dataset PairSource::collect(const Options& options, Purpose purpose, Effort effort, const World& world) const {
+  PairStore store(&world);
   Dataset dataset =
-      read(options, purpose, world, [&](const EncodedRow&, Pair cut) { pairs.push_back(std::move(cut)); });
-  dataset.pairs = std::move(pairs);
+      read(options, purpose, effort, world, [&](const EncodedRow&, const CutPair& cut) { store.add(cut); });
+  dataset.pairs = std::move(store).finish();
   return dataset;
 }
 
-Dataset PairSource::read(Options options, Purpose purpose, const World& world, const KeepPair& keep) const {
+Dataset PairSource::read(Options options, Purpose purpose, Effort effort, const World& world,
+                         const KeepPair& keep) const {
   world.broadcast(options.template_date);  // ranks that start around midnight may differ on what today is
   std::vector<DataSource> sources;
   std::optional<Encoder> encoder;
@@ -260,10 +287,10 @@ Dataset PairSource::read(Options options, Purpose purpose, const World& world, c
     while (!rows.empty()) {
       EncodedRow row = unpack_row(rows);
       check_vocabulary(row, catalogue.files[row.file]);
-      if (std::optional<Pair> pair = collector.take(row)) keep(row, std::move(*pair));
+      if (std::optional<CutPair> pair = collector.take(row)) keep(row, std::move(*pair));
     }
   };
-  return collector.finish(tokenize(sources, options, purpose, *encoder, encode, world, take));
+  return collector.finish(tokenize(sources, options, purpose, effort, *encoder, encode, world, take));
 }
 
 // Not the encoder's work, so that `inspect`, which may know no model, fills the cache that training reads.

@@ -17,10 +17,11 @@
 namespace dpo {
 
 struct EncodedRow;
+enum class Effort : std::uint8_t;
 enum class Purpose : std::uint8_t;
 
 struct Dataset {
-  std::vector<Pair> pairs;                 ///< in file order; never empty
+  Pairs pairs;                             ///< in file order; never empty
   std::vector<std::string> notes;          ///< what was dropped, cut or odd; each a whole message that names the file
   std::uint64_t fingerprint = 0;           ///< of the pairs' ids and scored ranges, not of their line numbers
   std::optional<std::int32_t> end_token;   ///< the special token that ends the scored answers
@@ -28,6 +29,7 @@ struct Dataset {
   std::int64_t rows = 0;                   ///< that were selected, the dropped ones included
   std::vector<std::string> summary;        ///< a line for each data set of a mixture: its name, size and layout
   std::vector<std::string> files;          ///< what Pair::file counts in
+  std::int64_t stands_for = 0;             ///< if the rows are a sample, an estimate of how many there are in all
 };
 
 /// Turns data files into pairs, with one tokenizer and one set of options. Bad input throws InputError.
@@ -38,6 +40,9 @@ class PairSource {
 
   /// The pairs to train on. Collective: the ranks share the work, and each gets all pairs.
   [[nodiscard]] Dataset training(const World& world) const;
+
+  /// The same if that takes under a second or so; else a sample of them. Collective.
+  [[nodiscard]] Dataset training_or_sample(const World& world) const;
 
   /// The pairs to evaluate on; none unless has_evaluation_set(). Collective.
   [[nodiscard]] std::optional<Dataset> evaluation(const World& world) const;
@@ -55,11 +60,12 @@ class PairSource {
   [[nodiscard]] const Tokenizer& tokenizer() const { return tokenizer_; }
 
  private:
-  using KeepPair = std::function<void(const EncodedRow& whole, Pair cut)>;
+  using KeepPair = std::function<void(const EncodedRow& whole, CutPair cut)>;
   [[nodiscard]] Options naming(const std::string& dataset_name) const;
-  [[nodiscard]] Dataset collect(const Options& options, Purpose purpose, const World& world) const;
+  [[nodiscard]] Dataset collect(const Options& options, Purpose purpose, Effort effort, const World& world) const;
   /// Gives each kept pair to `keep`, and returns all else that is known of the rows.
-  [[nodiscard]] Dataset read(Options options, Purpose purpose, const World& world, const KeepPair& keep) const;
+  [[nodiscard]] Dataset read(Options options, Purpose purpose, Effort effort, const World& world,
+                             const KeepPair& keep) const;
   void check_vocabulary(const EncodedRow& row, const std::string& file) const;
   void show(const Options& options, const World& world, std::FILE* out) const;
 

@@ -27,7 +27,7 @@ std::string text_between(const Tokenizer& tokenizer, std::span<const std::int32_
   return printable(std::string_view(text).substr(start), kLongestText);
 }
 
-std::string branch_text(const Tokenizer& tokenizer, const TokenIds& prefix, const Branch& branch) {
+std::string branch_text(const Tokenizer& tokenizer, const TokenIds& prefix, const CutBranch& branch) {
   TokenIds ids = prefix;
   ids.insert(ids.end(), branch.tokens.begin(), branch.tokens.end());
   std::string text;
@@ -44,14 +44,15 @@ std::string branch_text(const Tokenizer& tokenizer, const TokenIds& prefix, cons
 /// Collects what the readable view shows, without holding the pairs.
 class Overview {
  public:
-  void add(const EncodedRow& row, Pair cut) {
+  void add(const EncodedRow& row, CutPair cut) {
     const TokenizedPair& whole = row.pair;
     const std::size_t longer = std::max(whole.chosen_ids.size(), whole.rejected_ids.size());
     const std::array sizes{whole.prompt_ids.size(), whole.chosen_ids.size(), whole.rejected_ids.size(),
                            whole.prompt_ids.size() + longer};
     for (std::size_t part = 0; part < sizes.size(); ++part) lengths_[part].push_back(sizes[part]);
-    tokens_ += cut.tokens();
-    for (const Branch* branch : {&cut.chosen, &cut.rejected}) {
+    tokens_ += std::ssize(cut.prefix);
+    for (const CutBranch* branch : {&cut.chosen, &cut.rejected}) {
+      tokens_ += std::ssize(branch->tokens);
       for (const Branch::Range& range : branch->scored) scored_ += range.end - range.begin;
     }
     if (first_pairs_.size() < kPairsShown) first_pairs_.emplace_back(row.has_lines ? "line" : "row", std::move(cut));
@@ -90,7 +91,7 @@ class Overview {
     }
   }
 
-  std::vector<std::pair<std::string_view, Pair>> first_pairs_;
+  std::vector<std::pair<std::string_view, CutPair>> first_pairs_;
   std::array<std::vector<std::size_t>, kParts.size()> lengths_;
   std::int64_t tokens_ = 0;
   std::int64_t scored_ = 0;
@@ -147,13 +148,14 @@ void PairSource::show(const Options& options, const World& world, std::FILE* out
   Overview overview;
   std::optional<HeldLines> lines;
   if (options.json && world.leads()) lines.emplace();
-  const Dataset dataset = read(options, Purpose::training, world, [&](const EncodedRow& whole, Pair cut) {
-    if (lines) {
-      lines->add(json_line(whole.pair));
-    } else if (world.leads()) {
-      overview.add(whole, std::move(cut));
-    }
-  });
+  const Dataset dataset =
+      read(options, Purpose::training, Effort::whole, world, [&](const EncodedRow& whole, CutPair cut) {
+        if (lines) {
+          lines->add(json_line(whole.pair));
+        } else if (world.leads()) {
+          overview.add(whole, std::move(cut));
+        }
+      });
   world.on_leader([&] {
     if (lines) {
       lines->print(out);

@@ -9,29 +9,31 @@
 #include "io/files.hpp"
 #include "kernels/errors.hpp"
 #include "kernels/math/hash.hpp"
+#include "src/data/pair_store.hpp"
 
 namespace dpo {
 
 constexpr std::int64_t kLongestPart = std::int64_t{1} << 20;
 
-std::vector<Pair> pairs_of_lengths(const Options& options, std::int64_t vocabulary) {
+Pairs pairs_of_lengths(const Options& options, std::int64_t vocabulary) {
   std::uint64_t drawn = 0;
-  const auto draw = [&](std::int64_t count) {
-    Branch branch{TokenIds(count), {{0, static_cast<std::int32_t>(count)}}};
+  const auto draw = [&](std::int64_t length) {
+    CutBranch branch{TokenIds(length), {{0, static_cast<std::int32_t>(length)}}};
     for (std::int32_t& id : branch.tokens)
       id = static_cast<std::int32_t>(math::hash(options.seed, drawn++) % vocabulary);
     return branch;
   };
-  std::vector<Pair> pairs;
+  PairStore pairs;
+  std::int64_t count = 0;
   std::istringstream text(read_text(options.lengths));
   std::string line;
-  for (std::int64_t number = 1; std::getline(text, line) && std::ssize(pairs) != options.pairs; ++number) {
+  for (std::int64_t number = 1; std::getline(text, line) && count != options.pairs; ++number) {
     std::ranges::replace_if(
         line, [](char mark) { return mark == ',' || mark == ';' || mark == '"'; }, ' ');
     std::istringstream fields(line);
     std::array<std::string, 4> words;
     for (std::string& word : words) fields >> word;
-    if (words[0].empty() || (pairs.empty() && words == std::array<std::string, 4>{"prompt", "chosen", "rejected"}))
+    if (words[0].empty() || (count == 0 && words == std::array<std::string, 4>{"prompt", "chosen", "rejected"}))
       continue;
     const auto length = [&](const std::string& word) {
       char* end = nullptr;
@@ -42,11 +44,12 @@ std::vector<Pair> pairs_of_lengths(const Options& options, std::int64_t vocabula
                       "the header prompt,chosen,rejected.",
                       options.lengths, number, kLongestPart));
     };
-    pairs.push_back({draw(length(words[0])).tokens, draw(length(words[1])), draw(length(words[2])), number});
+    pairs.add({draw(length(words[0])).tokens, draw(length(words[1])), draw(length(words[2])), number});
+    ++count;
   }
-  if (pairs.empty())
+  if (count == 0)
     throw InputError(fmt::format("{}: there are no lengths. Add lines such as 33,336,116.", options.lengths));
-  return pairs;
+  return std::move(pairs).finish();
 }
 
 }  // namespace dpo

@@ -1,13 +1,11 @@
 #pragma once
 
-#include <vector>
-
 #include "src/config/options.hpp"
 #include "src/data/pair.hpp"
 
 namespace dpo {
 
 /// Seeded tokens in the lengths that the lines of the file `options.lengths` give. Throws InputError for a bad line.
-std::vector<Pair> pairs_of_lengths(const Options& options, std::int64_t vocabulary);
+Pairs pairs_of_lengths(const Options& options, std::int64_t vocabulary);
 
 }  // namespace dpo

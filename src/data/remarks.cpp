@@ -94,8 +94,8 @@ std::vector<std::string> Tally::notes(std::string_view label, const std::vector<
           0, fmt::format("{}{} ", count.first_places[0].second.is_line ? "line" : "row", count.pairs == 1 ? "" : "s"));
     }
     if (count.pairs > std::ssize(places)) places.emplace_back("...");
-    const std::string which =
-        fmt::format("{} of {} {} ({})", count.pairs, rows_, rows_ == 1 ? "pair" : "pairs", fmt::join(places, ", "));
+    const std::string which = fmt::format("{} of {} {} ({})", count.pairs, rows_, rows_ == 1 ? "pair" : "pairs",
+                                          fmt::join(places, files.empty() ? ", " : "; "));
     notes.push_back(fmt::format("{}: {}", label, fmt::format(fmt::runtime(wording(static_cast<Remark>(kind))), which)));
   }
   return notes;

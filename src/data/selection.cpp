@@ -16,6 +16,10 @@ namespace {
 
 constexpr std::int64_t kNoEnd = std::numeric_limits<std::int64_t>::max();
 constexpr double kMostRows = 1e8;
+constexpr std::int64_t kSampleRows = 128;
+constexpr std::int64_t kSampleBytes = std::int64_t{1} << 20;
+/// The share of a large file from which its rows are estimated.
+constexpr double kBytesCounted = 4 << 20;
 
 /// Indices into the rows of all sources, after their slices.
 using Rows = std::vector<std::uint32_t>;
@@ -46,6 +50,27 @@ std::int64_t count_rows(const SplitPart& part, const DataSource& source) {
     for (const auto table = open(file, source); rows < enough && table->skip();) ++rows;
   }
   return rows;
+}
+
+/// From the rows in the first bytes.
+std::int64_t estimate_rows(const SplitPart& part, const DataSource& source) {
+  double rows = 0, bytes_counted = 0, bytes = 0;
+  for (const std::filesystem::path& file : part.files) {
+    const auto size = static_cast<double>(std::filesystem::file_size(file));
+    bytes += size;
+    if (bytes_counted >= kBytesCounted) continue;
+    const auto table = open(file, source);
+    double of_file = 0;
+    while (bytes_counted + of_file < kBytesCounted) {
+      if (!table->skip()) {
+        of_file = size;
+        break;
+      }
+      if (std::fmod(++rows, 16) == 0) of_file = table->share_read() * size;
+    }
+    bytes_counted += of_file;
+  }
+  return rows > 0 ? std::llround(rows * bytes / bytes_counted) : 0;
 }
 
 /// As in `datasets`, a percentage rounds to the nearest row, a tie to the even one.
@@ -121,7 +146,7 @@ Rows side_of_split(Rows rows, const Options& options, Purpose purpose) {
 
 }  // namespace
 
-RowSelection::RowSelection(const std::vector<DataSource>& sources, const Options& options, Purpose purpose) {
+RowSelection::RowSelection(const std::vector<DataSource>& sources) {
   std::int32_t files = 0;
   for (const DataSource& source : sources) {
     for (const SplitPart& part : source.parts) {
@@ -129,19 +154,41 @@ RowSelection::RowSelection(const std::vector<DataSource>& sources, const Options
       files += static_cast<std::int32_t>(part.files.size());
     }
   }
+}
+
+RowSelection::RowSelection(const std::vector<DataSource>& sources, const Options& options, Purpose purpose)
+    : RowSelection(sources) {
   if (holds_out(options) ||
       std::ranges::any_of(sources, [&](const DataSource& source) { return needs_count(source, options); })) {
-    choose_rows(sources, options, purpose);
+    choose_rows(sources, options, purpose, count_rows);
   } else if (options.max_samples) {
     for (Range& range : ranges_) range.end = std::min(range.end, range.begin + *options.max_samples);
   }
 }
 
-void RowSelection::choose_rows(const std::vector<DataSource>& sources, const Options& options, Purpose purpose) {
+std::optional<RowSelection> RowSelection::sample(const std::vector<DataSource>& sources, const Options& options) {
+  RowSelection sample(sources);
+  sample.choose_rows(sources, options, Purpose::training, estimate_rows);
+  const auto rows_in = [](const Range& range) {
+    return std::accumulate(range.times.begin(), range.times.end(), std::int64_t{0});
+  };
+  for (const Range& range : sample.ranges_) sample.stands_for_ += rows_in(range);
+  if (sample.stands_for_ <= kSampleRows) return std::nullopt;
+  for (Range& range : sample.ranges_) {
+    range.end = (rows_in(range) * kSampleRows + sample.stands_for_ - 1) / sample.stands_for_;
+    range.begin = 0;
+    range.times.clear();
+  }
+  sample.bytes_left_ = kSampleBytes;
+  return sample;
+}
+
+void RowSelection::choose_rows(const std::vector<DataSource>& sources, const Options& options, Purpose purpose,
+                               CountRows count) {
   std::vector<std::int64_t> sizes(sources.size());
   for (Range& range : ranges_) {
     const RowSlice& slice = range.part->slice;
-    const std::int64_t rows = count_rows(*range.part, *range.source);
+    const std::int64_t rows = count(*range.part, *range.source);
     range.begin = row_at(range.begin, slice.in_percent, rows);
     range.end = std::max(range.begin, slice.end ? row_at(*slice.end, slice.in_percent, rows) : rows);
     sizes[range.source - sources.data()] += range.end - range.begin;
@@ -161,7 +208,7 @@ void RowSelection::choose_rows(const std::vector<DataSource>& sources, const Opt
 }
 
 std::optional<FileRecord> RowSelection::next() {
-  while (repeats_ == 0 && range_ < ranges_.size()) {
+  while (repeats_ == 0 && range_ < ranges_.size() && bytes_left_ > 0) {
     const Range& range = ranges_[range_];
     if (row_ >= range.end || range.begin >= range.end || (!table_ && !open_next_file())) {
       close_file();
@@ -178,6 +225,7 @@ std::optional<FileRecord> RowSelection::next() {
     }
     ++row_;
     repeats_ = times;
+    if (record) bytes_left_ -= std::ssize(record->text);
     if (record) repeated_ = {range.first_file + static_cast<std::int32_t>(files_opened_) - 1, std::move(*record)};
   }
   if (repeats_ == 0) return std::nullopt;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -23,8 +24,13 @@ class RowSelection {
  public:
   /// `sources` must outlive this.
   RowSelection(const std::vector<DataSource>& sources, const Options& options, Purpose purpose);
+  /// A few training rows, from the start of each source and in the mixture's proportions. None if the selection is
+  /// itself that small.
+  static std::optional<RowSelection> sample(const std::vector<DataSource>& sources, const Options& options);
 
   std::optional<FileRecord> next();
+  /// An estimate of the rows that a sample stands for; 0 if this is no sample.
+  [[nodiscard]] std::int64_t stands_for() const { return stands_for_; }
   /// On the lines so far that were no rows.
   [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
 
@@ -39,7 +45,9 @@ class RowSelection {
     std::vector<std::uint32_t> times;
   };
 
-  void choose_rows(const std::vector<DataSource>& sources, const Options& options, Purpose purpose);
+  using CountRows = std::int64_t (*)(const SplitPart&, const DataSource&);
+  explicit RowSelection(const std::vector<DataSource>& sources);
+  void choose_rows(const std::vector<DataSource>& sources, const Options& options, Purpose purpose, CountRows count);
   /// False once the current range has no file left.
   bool open_next_file();
   void close_file();
@@ -52,6 +60,8 @@ class RowSelection {
   FileRecord repeated_;
   std::uint32_t repeats_ = 0;
   std::vector<std::string> notes_;
+  std::int64_t stands_for_ = 0;
+  std::int64_t bytes_left_ = std::numeric_limits<std::int64_t>::max();
 };
 
 }  // namespace dpo

@@ -259,7 +259,22 @@ bool is_local(const Options& options) {
 }
 
 bool holds_out(const Options& options) {
-  return options.test_split_size.value_or(0) > 0 && options.eval_dataset_name.empty() && options.eval_datasets.empty();
+  return options.test_split_size.value_or(0) > 0 && !names_evaluation_data(options);
+}
+
+std::int64_t bytes_in(const std::vector<DataSource>& sources) {
+  std::int64_t bytes = 0;
+  for (const DataSource& source : sources) {
+    for (const SplitPart& part : source.parts) {
+      for (const fs::path& file : part.files) {
+        std::error_code no_plain_file;
+        const std::uintmax_t size = fs::file_size(file, no_plain_file);
+        if (no_plain_file) return 0;
+        bytes += static_cast<std::int64_t>(size);
+      }
+    }
+  }
+  return bytes;
 }
 
 std::vector<DataSource> find_sources(const Options& options, Purpose purpose) {

@@ -12,6 +12,8 @@
 namespace dpo {
 
 enum class Purpose : std::uint8_t { training, evaluation };
+/// `quick` reads only a sample of data that would take long.
+enum class Effort : std::uint8_t { whole, quick };
 
 /// The part of "train[10%:20%]" in brackets. A bound below 0 counts from the end.
 struct RowSlice {
@@ -39,6 +41,9 @@ bool holds_out(const Options& options);
 
 /// Whether the training set can be read with no download.
 bool is_local(const Options& options);
+
+/// The size of the sources' files; 0 if one is a pipe or is missing.
+std::int64_t bytes_in(const std::vector<DataSource>& sources);
 
 /// Finds the files that the options name, and downloads those on the Hub. Throws InputError.
 std::vector<DataSource> find_sources(const Options& options, Purpose purpose);

@@ -25,7 +25,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::int64_t kWorthCaching = std::int64_t{4} << 20;
 /// Up to this size a file is known by its bytes. A larger one takes longer to write than a file system's clock ticks.
 constexpr std::int64_t kLargestHashed = std::int64_t{16} << 20;
 constexpr std::uint64_t kLargestChunk = std::uint64_t{1} << 31;
@@ -83,7 +82,7 @@ std::optional<fs::path> token_cache_file(const std::vector<DataSource>& sources,
     }
   }
   if (is_seeded) wire::put(key, options.dataset_seed.value_or(options.seed));
-  if (size < kWorthCaching && options.cache_dir.empty()) return std::nullopt;
+  if (size < kQuicklyTokenized && options.cache_dir.empty()) return std::nullopt;
   return *root / "tokens" / (hash_of(key) + ".tokens");
 }
 

@@ -12,6 +12,9 @@
 
 namespace dpo {
 
+/// Files up to this size take a fraction of a second, and so need neither a cache nor a sample.
+inline constexpr std::int64_t kQuicklyTokenized = std::int64_t{1} << 20;
+
 /// Where the tokens of these rows are kept; none for pipes, and for files so small that it would not pay.
 /// `encoding` says how text becomes tokens. The name changes with anything that could change them.
 std::optional<std::filesystem::path> token_cache_file(const std::vector<DataSource>& sources, const Options& options,

@@ -9,14 +9,14 @@ namespace dpo {
 namespace {
 
 /// What is kept of prompt + answer.
-Branch cut(const TokenIds& prompt, const TokenIds& answer, const std::vector<Branch::Range>& scored,
-           std::int64_t max_length, bool keep_end) {
+CutBranch cut(const TokenIds& prompt, const TokenIds& answer, const std::vector<Branch::Range>& scored,
+              std::int64_t max_length, bool keep_end) {
   TokenIds whole = prompt;
   whole.insert(whole.end(), answer.begin(), answer.end());
   const std::int64_t length = std::min<std::int64_t>(std::ssize(whole), max_length);
   const std::int64_t first = keep_end ? std::ssize(whole) - length : 0;
 
-  Branch side{TokenIds(whole.begin() + first, whole.begin() + first + length), {}};
+  CutBranch side{TokenIds(whole.begin() + first, whole.begin() + first + length), {}};
   const std::int64_t answer_start = std::ssize(prompt) - first;
   for (const Branch::Range& range : scored) {
     const std::int64_t begin = std::max<std::int64_t>(answer_start + range.begin, 1);
@@ -26,8 +26,8 @@ Branch cut(const TokenIds& prompt, const TokenIds& answer, const std::vector<Bra
   return side;
 }
 
-Branch after_prefix(const Branch& side, std::int32_t prefix) {
-  Branch branch{TokenIds(side.tokens.begin() + prefix, side.tokens.end()), {}};
+CutBranch after_prefix(const CutBranch& side, std::int32_t prefix) {
+  CutBranch branch{TokenIds(side.tokens.begin() + prefix, side.tokens.end()), {}};
   for (const Branch::Range& range : side.scored) branch.scored.push_back({range.begin - prefix, range.end - prefix});
   return branch;
 }
@@ -79,14 +79,14 @@ TokenizedPair shortened(TokenizedPair pair, const Options& options, Remarks& rem
 
 }  // namespace
 
-Pair truncate(const TokenizedPair& given, const Options& options, Remarks& remarks) {
+CutPair truncate(const TokenizedPair& given, const Options& options, Remarks& remarks) {
   Remarks cuts = remarks;
   const TokenizedPair whole = shortened(given, options, cuts);
   const std::int64_t max_length = options.max_length.value_or(std::numeric_limits<std::int64_t>::max());
   const bool keep_end = options.truncation_mode == "keep_end";
   const std::int64_t prompt = std::ssize(whole.prompt_ids);
-  const Branch chosen = cut(whole.prompt_ids, whole.chosen_ids, whole.chosen_scored, max_length, keep_end);
-  const Branch rejected = cut(whole.prompt_ids, whole.rejected_ids, whole.rejected_scored, max_length, keep_end);
+  const CutBranch chosen = cut(whole.prompt_ids, whole.chosen_ids, whole.chosen_scored, max_length, keep_end);
+  const CutBranch rejected = cut(whole.prompt_ids, whole.rejected_ids, whole.rejected_scored, max_length, keep_end);
   if (chosen.scored.empty() || rejected.scored.empty()) {
     remarks.add(!keep_end && prompt >= max_length ? Remark::kPromptTooLong : Remark::kNothingScored);
     return {};

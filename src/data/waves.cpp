@@ -51,7 +51,7 @@ class Packer {
   }
 
  private:
-  void add_tokens(const TokenIds& ids, std::int64_t count, std::int64_t first_position) {
+  void add_tokens(TokenSpan ids, std::int64_t count, std::int64_t first_position) {
     for (std::int64_t i = 0; i < count; ++i, ++at_.tokens) {
       *cells(tables_.ids, at_.tokens) = ids[i];
       *cells(tables_.positions, at_.tokens) = static_cast<std::int32_t>(first_position + i);

@@ -27,7 +27,7 @@ double quantile(std::span<const double> sorted, double share) {
   return std::lerp(sorted[below], sorted[std::min(below + 1, sorted.size() - 1)], place - std::floor(place));
 }
 
-std::string excerpt(const Tokenizer& tokenizer, const TokenIds& ids) {
+std::string excerpt(const Tokenizer& tokenizer, TokenSpan ids) {
   std::string text = tokenizer.decode(ids);
   if (text.size() <= kLongestText) return text;
   const std::size_t gap = character_start(text, kLongestText / 2);

@@ -22,19 +22,6 @@ struct Entry {
   ReferenceCache::Scores scores;
 };
 
-std::uint64_t hash_of(const Pair& pair) {
-  std::uint64_t hash = 0;
-  const auto add = [&]<typename T>(const std::vector<T>& values) {
-    hash = XXH3_64bits_withSeed(values.data(), values.size() * sizeof(T), hash);
-  };
-  add(pair.prefix);
-  for (const Branch* branch : {&pair.chosen, &pair.rejected}) {
-    add(branch->tokens);
-    add(branch->scored);
-  }
-  return hash;
-}
-
 std::string name_of(std::string_view piece) {
   return fmt::format("{:016x}.scores", XXH3_64bits(piece.data(), piece.size()));
 }
@@ -64,12 +51,12 @@ ReferenceCache::ReferenceCache(const World& world, std::optional<fs::path> folde
 }
 
 std::optional<ReferenceCache::Scores> ReferenceCache::find(const Pair& pair) const {
-  const auto found = scores_.find(hash_of(pair));
+  const auto found = scores_.find(pair.hash);
   return found == scores_.end() ? std::nullopt : std::optional(found->second);
 }
 
 void ReferenceCache::add(const Pair& pair, const Scores& scores) {
-  const Entry entry{hash_of(pair), scores};
+  const Entry entry{pair.hash, scores};
   const bool is_new = scores_.emplace(entry.pair, scores).second;
   if (folder_ && is_new && std::isfinite(scores[0] + scores[1])) {
     unsaved_.append(reinterpret_cast<const char*>(&entry), sizeof entry);

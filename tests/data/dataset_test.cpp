@@ -5,10 +5,12 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "io/files.hpp"
 #include "io/tables/table.hpp"
 #include "kernels/handle.hpp"
+#include "src/data/pair_store.hpp"
 #include "src/data/truncation.hpp"
 #include "tests/data/reading.hpp"
 #include "tests/support/refusal.hpp"
@@ -19,6 +21,7 @@ namespace {
 using namespace std::string_literals;
 using testing::AllOf;
 using testing::ElementsAre;
+using testing::ElementsAreArray;
 using testing::HasSubstr;
 using testing::IsEmpty;
 using Range = Branch::Range;
@@ -77,7 +80,7 @@ TEST(Data, FilesAsPeopleSaveThemReadLikeACleanOne) {
   for (const auto& [text, last_line] : cases) {
     const Dataset dataset = reading.load(text);
     EXPECT_EQ(dataset.fingerprint, clean) << text;
-    EXPECT_EQ(dataset.pairs.back().line, last_line) << text;
+    EXPECT_EQ(dataset.pairs.at(1).line, last_line) << text;
   }
   EXPECT_NE(reading.load(kRow).fingerprint, clean);
 }
@@ -162,8 +165,8 @@ TEST(Data, ManyBatchesKeepTheFilesOrderAndReportItsFirstBrokenLine) {
   const Dataset dataset = reading.load(rows(kRows + 1));
   ASSERT_EQ(std::ssize(dataset.pairs), kRows);
   for (int line = 1; line <= kRows; ++line) {
-    ASSERT_EQ(dataset.pairs[line - 1].line, line);
-    ASSERT_EQ(reading.tokenizer().decode(dataset.pairs[line - 1].prefix), std::to_string(line));
+    ASSERT_EQ(dataset.pairs.at(line - 1).line, line);
+    ASSERT_EQ(reading.tokenizer().decode(dataset.pairs.at(line - 1).prefix), std::to_string(line));
   }
   const std::string too_long(kLargestRow + 1, 'x');
   for (const int line : {1, 500, 2222, kRows}) {
@@ -210,10 +213,42 @@ TEST(Data, InspectShowsWhatIsScored) {
 TEST(Data, TheDemosPairsAreCleanAndDistinct) {
   const Reading reading(golden_model("qwen2"));
   const std::filesystem::path demo = source_dir() / "configs/demo";
-  Dataset dataset = reading.load(read_text(demo / "train.jsonl") + read_text(demo / "eval.jsonl"));
+  const Dataset dataset = reading.load(read_text(demo / "train.jsonl") + read_text(demo / "eval.jsonl"));
   EXPECT_THAT(dataset.notes, IsEmpty());
-  std::ranges::sort(dataset.pairs, {}, &Pair::prefix);
-  EXPECT_TRUE(std::ranges::adjacent_find(dataset.pairs, {}, &Pair::prefix) == dataset.pairs.end());
+  std::set<TokenIds> prompts;
+  for (const Pair& pair : dataset.pairs) prompts.insert(joined(pair.prefix, {}));
+  EXPECT_EQ(prompts.size(), dataset.pairs.size());
+}
+
+TEST(Data, PairsAreTheSameInMemoryAndInTheNodesFile) {
+  const auto made = [](std::int32_t n) {
+    return CutPair{TokenIds(n % 3, n), {TokenIds(n, 1), {{0, n}}}, {{n, 2, 3}, {{0, 1}, {2, 3}}}, n, n % 2};
+  };
+  for (const std::size_t most_held : {std::size_t{0}, std::size_t{1000}, PairStore::kMostHeld}) {
+    PairStore store(&world(), most_held);
+    for (std::int32_t n = 1; n <= 100; ++n) store.add(made(n));
+    const Pairs pairs = std::move(store).finish();
+    std::set<std::uint64_t> hashes;
+    for (std::int32_t n = 1; n <= 100; ++n) {
+      const Pair& pair = pairs.at(n - 1);
+      const CutPair want = made(n);
+      EXPECT_THAT(pair.prefix, ElementsAreArray(want.prefix));
+      EXPECT_THAT(pair.chosen.tokens, ElementsAreArray(want.chosen.tokens));
+      EXPECT_THAT(pair.chosen.scored, ElementsAreArray(want.chosen.scored));
+      EXPECT_THAT(pair.rejected.tokens, ElementsAreArray(want.rejected.tokens));
+      EXPECT_THAT(pair.rejected.scored, ElementsAreArray(want.rejected.scored));
+      EXPECT_EQ(std::pair(pair.line, pair.file), std::pair(want.line, want.file));
+      hashes.insert(pair.hash);
+    }
+    EXPECT_EQ(hashes.size(), pairs.size());
+    const std::string maps = read_text("/proc/self/maps");
+    const std::size_t file = maps.find("dpo_hpc-tokens-");
+    ASSERT_EQ(file != std::string::npos, most_held != PairStore::kMostHeld);
+    if (file == std::string::npos) continue;
+    const std::string name = maps.substr(file, maps.find('\n', file) - file);
+    EXPECT_THAT(name, HasSubstr("(deleted)"));
+    EXPECT_THAT(world().all_gather(name), testing::Each(name));
+  }
 }
 
 TEST(Truncation, CutsEachSideAndSharesWhatIsCommonAndUnscored) {
@@ -222,8 +257,8 @@ TEST(Truncation, CutsEachSideAndSharesWhatIsCommonAndUnscored) {
     std::string mode;
     TokenIds prompt;
     TokenIds prefix;
-    Branch chosen;
-    Branch rejected;
+    CutBranch chosen;
+    CutBranch rejected;
   };
   const std::vector<Case> cases{
       {std::nullopt, "keep_start", {1, 2, 3}, {1, 2, 3}, {{7, 8, 9}, {{0, 3}}}, {{7, 6}, {{0, 2}}}},
@@ -237,8 +272,8 @@ TEST(Truncation, CutsEachSideAndSharesWhatIsCommonAndUnscored) {
   for (const Case& want : cases) {
     SCOPED_TRACE(&want - cases.data());
     Remarks remarks;
-    const Pair pair = truncate({want.prompt, {7, 8, 9}, {7, 6}, 1, {{0, 3}}, {{0, 2}}},
-                               {.max_length = want.max_length, .truncation_mode = want.mode}, remarks);
+    const CutPair pair = truncate({want.prompt, {7, 8, 9}, {7, 6}, 1, {{0, 3}}, {{0, 2}}},
+                                  {.max_length = want.max_length, .truncation_mode = want.mode}, remarks);
     EXPECT_EQ(pair.prefix, want.prefix);
     EXPECT_EQ(pair.chosen.tokens, want.chosen.tokens);
     EXPECT_EQ(pair.chosen.scored, want.chosen.scored);
@@ -265,7 +300,7 @@ TEST(Truncation, LimitsThePromptAndTheAnswersOnTheirOwn) {
   for (const Case& want : cases) {
     SCOPED_TRACE(&want - cases.data());
     Remarks remarks;
-    const Pair pair = truncate({want.prompt, {6, 7, 8, 9}, {5}, 1, {{0, 4}}, {{0, 1}}}, want.options, remarks);
+    const CutPair pair = truncate({want.prompt, {6, 7, 8, 9}, {5}, 1, {{0, 4}}, {{0, 1}}}, want.options, remarks);
     EXPECT_EQ(pair.prefix, want.prefix);
     EXPECT_EQ(pair.chosen.tokens, want.chosen);
     EXPECT_THAT(pair.chosen.scored, ElementsAre(Range{0, static_cast<std::int32_t>(want.chosen.size())}));
@@ -276,7 +311,7 @@ TEST(Truncation, LimitsThePromptAndTheAnswersOnTheirOwn) {
 TEST(Truncation, ClipsScoredRangesAndDropsASideWithNone) {
   const TokenizedPair whole{{1}, {2, 3, 4, 5, 6}, {2, 7, 8}, 1, {{1, 2}, {3, 5}}, {{2, 3}}};
   Remarks remarks;
-  const Pair pair = truncate(whole, {.max_length = 5}, remarks);
+  const CutPair pair = truncate(whole, {.max_length = 5}, remarks);
   EXPECT_THAT(pair.prefix, ElementsAre(1, 2));
   EXPECT_THAT(pair.chosen.scored, ElementsAre(Range{0, 1}, Range{2, 3}));
   EXPECT_FALSE(remarks.drop_pair());

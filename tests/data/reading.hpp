@@ -19,9 +19,10 @@ inline const World& world() {
 
 inline std::filesystem::path golden_model(std::string_view name) { return golden_dir() / "models" / name; }
 
-inline TokenIds joined(TokenIds first, const TokenIds& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
+inline TokenIds joined(TokenSpan first, TokenSpan second) {
+  TokenIds ids(first.begin(), first.end());
+  ids.insert(ids.end(), second.begin(), second.end());
+  return ids;
 }
 
 inline Options cached_in(const Scratch& scratch, Options options) {
@@ -41,7 +42,10 @@ class Reading {
     world().broadcast(path);
     return path;
   }
-  [[nodiscard]] Dataset load(std::string_view rows) const { return source_.load(write(rows), world()); }
+  /// A Pair that is taken from it lasts as long as this object.
+  [[nodiscard]] Dataset load(std::string_view rows) const {
+    return loaded_.emplace_back(source_.load(write(rows), world()));
+  }
   [[nodiscard]] const Tokenizer& tokenizer() const { return source_.tokenizer(); }
 
   /// All that the model reads on one side.
@@ -61,6 +65,7 @@ class Reading {
  private:
   Scratch scratch_;
   PairSource source_;
+  mutable std::vector<Dataset> loaded_;
 };
 
 /// The one note that holds `words`, or "".

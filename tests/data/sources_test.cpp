@@ -107,6 +107,33 @@ TEST(Data, OptionsSelectTheRowsThatDatasetsSelects) {
   EXPECT_THAT(std::vector(order.begin(), order.begin() + 6), ElementsAre(517, 234, 394, 267, 297, 527));
 }
 
+TEST(Data, LargeFilesAreSampledUntilTheirTokensAreCached) {
+  const Shelf shelf;
+  std::string rows;
+  for (int row = 0; row < 3000; ++row)
+    rows += fmt::format(R"({{"prompt": "{}", "chosen": "a", "rejected": "b"}}{:2000})", row % 10, ' ') + '\n';
+  shelf.write("large.jsonl", rows);
+  const std::string large = "dataset_name: '@/large.jsonl', ";
+  const std::vector<std::pair<std::string, int>> cases{
+      {large, 3000},
+      {large + "dataset_train_split: 'train[50%:]', test_split_size: 500", 1000},
+      {"datasets: [{path: '@/large.jsonl', weight: 2}, '@/a.jsonl']", 6010},
+      {large + "max_samples: 100", 0},
+      {"dataset_name: '@/a.jsonl'", 0},
+  };
+  for (const auto& [yaml, count] : cases) {
+    const Dataset sample = shelf.source(yaml).training_or_sample(world());
+    EXPECT_NEAR(sample.stands_for, count, 2) << yaml;
+    EXPECT_LE(sample.rows, 130) << yaml;
+  }
+  const PairSource source = shelf.source(large);
+  const std::uint64_t whole = source.training(world()).fingerprint;
+  EXPECT_EQ(source.training_or_sample(world()).fingerprint, whole);
+
+  shelf.write("large.jsonl", "{}\n" + rows);
+  EXPECT_EQ(shelf.source(large + "dataset_train_split: 'train[1:]'").training_or_sample(world()).fingerprint, whole);
+}
+
 TEST(Data, ABadSelectionIsRefused) {
   const std::vector<std::pair<std::string, std::string>> cases{
       {"dataset_name: '@/set', dataset_train_split: dev", "train, validation, test"},
@@ -240,7 +267,7 @@ TEST(Data, NotesNameTheFileOfARow) {
   shelf.write("parts/x/y/3.json", R"([{"prompt": "1", "chosen": "a", "rejected": "a"}])");
   const Dataset dataset = shelf.source("dataset_name: '@/parts/**'").training(world());
   EXPECT_THAT(note_on(dataset, "identical"), HasSubstr("in 1 of 5 pairs (3.json, row 1)"));
-  EXPECT_THAT(dataset.files.at(dataset.pairs.back().file), HasSubstr("3.json"));
+  EXPECT_THAT(dataset.files.at(dataset.pairs.at(4).file), HasSubstr("3.json"));
 }
 
 TEST(TokenCache, IsReusedUntilAnInputChangesAndSurvivesDamage) {

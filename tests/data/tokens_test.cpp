@@ -67,6 +67,16 @@ TEST(Tokens, AreThoseOfTheWholeChatRenderedOnce) {
   EXPECT_THAT(dataset.notes, IsEmpty());
 }
 
+TEST(Tokens, ATemplateCanHaveItsPiecesTokenizedApart) {
+  const Reading reading(golden_model("llama2"),
+                        {.chat_template = "{% for turn in messages %}{{ turn.content + token_break }}{% endfor %}"});
+  const Pair pair = reading.load(chat_row({user("t")}, {assistant("he")}, {assistant("o")})).pairs.at(0);
+  const auto ids = [&](std::string_view text) { return reading.tokenizer().encode(text, false); };
+  ASSERT_NE(joined(ids("t"), ids("he")), ids("the"));
+  EXPECT_THAT(pair.prefix, testing::ElementsAreArray(ids("t")));
+  EXPECT_THAT(pair.chosen.tokens, testing::ElementsAreArray(ids("he")));
+}
+
 TEST(Tokens, OneEndTokenIsScored) {
   for (const char* model : {"llama", "llama2", "mistral", "qwen2", "qwen3"}) {
     const Reading reading(golden_model(model));
@@ -295,8 +305,8 @@ TEST_F(RealTemplates, ReasoningInOneAnswerIsKeptOrReported) {
     const std::string start = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n<think>\n";
     EXPECT_EQ(qwen.text(pair, pair.chosen), start + "Hm\n</think>\n\nYo<|im_end|>\n");
     EXPECT_EQ(qwen.text(pair, pair.rejected), start + "\n</think>\n\nNo<|im_end|>\n");
-    EXPECT_EQ(pair.chosen.scored.at(0).begin, 0);
-    EXPECT_EQ(pair.rejected.scored.at(0).begin, 0);
+    EXPECT_EQ(pair.chosen.scored.front().begin, 0);
+    EXPECT_EQ(pair.rejected.scored.front().begin, 0);
     EXPECT_EQ(note_on(dataset, "drops part"), "");
     EXPECT_THAT(note_on(with("deepseek-r1-distill-qwen").load(greeting() + row + row), "drops part"),
                 HasSubstr("2 of 3 pairs (lines 2, 3)"));

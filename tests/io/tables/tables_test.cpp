@@ -57,6 +57,7 @@ TEST(Tables, EverySpellingGivesTheSameRows) {
       {"\xEF\xBB\xBF\"a\";b\r\n\" x, \"\"}\"\"\r\ny\";é\r\n;\r\n\r\n5\" \\;2\r\n", ":2:6"},
       {"a\tb\r\" x, \"\"}\"\"\ry\"\té\r5\" \\\t2\r", ":2:4"},
       {"Our \"pairs\n\nsep=|\n|a|b|\n0|\" x, \"\"}\"\"\ny\"|é|\n|a|b|\n1|5\" \\|2|\n", ":5:8"},
+      {"a, b\n\" x, \"\"}\"\"\ny\",\"é\"\n5\" \\, 2\n", ":2:4"},
       {"a, b\n\" x, \"\"}\"\"\ny\", \"é\"\n5\" \\, 2\n", ":2:4"},
   };
   const Scratch scratch;
@@ -110,6 +111,18 @@ TEST(Tables, ABrokenFileIsRefusedWithItsPlaceAndCause) {
   const std::string packed = read_text(gzipped(scratch / "rows.gz", "{}\n{}\n"));
   EXPECT_THAT(refusal([&] { rows_of(scratch.write("cut.gz", packed.substr(0, packed.size() - 6))); }),
               HasSubstr("cut short"));
+}
+
+TEST(Tables, TheShareReadTellsTheNumberOfRows) {
+  const Scratch scratch;
+  std::string rows;
+  for (std::uint64_t row = 1; row <= 100'000; ++row)
+    rows += R"({"a": ")" + std::to_string(std::hash<double>()(static_cast<double>(row))) + "\"}\n";
+  for (const fs::path& file : {scratch.write("plain", rows), gzipped(scratch / "packed", rows)}) {
+    const auto table = open(file);
+    for (int row = 0; row < 25'000; ++row) table->skip();
+    EXPECT_NEAR(table->share_read(), 0.25, 0.02) << file;
+  }
 }
 
 #ifdef DPO_HPC_ARROW
