@@ -53,7 +53,8 @@ void Journal::flush() {
 }
 
 void Journal::say(std::string_view line) {
-  if (progress_) progress_->line(line);
+  if (progress_) return progress_->line(line);
+  if (log_) fmt::print(stderr, "{}\n", line);  // after finish(), as when the export is stopped
 }
 
 void Journal::add_step(std::int64_t step, const StepRecord& record, double seconds) {
