@@ -7,6 +7,7 @@ namespace dpo {
 namespace {
 
 constexpr std::int64_t kFloatBytes = size_of(DType::float32);
+constexpr std::int64_t kStagedBytes = 512 << 10;  // still in the cache when they are written and hashed
 
 /// Elements [begin, end) of a unit.
 struct Interval {
@@ -80,7 +81,8 @@ std::vector<Shards::Run> Shards::runs_in(int part, int parts) const {
 /// Host memory for the first of `values`: their own place, if that is on the host.
 Tensor Shards::staged(const Tensor& values) const {
   if (buffers_.is_on_host) return values;
-  return Tensor::dense(stage_.data, DType::float32, std::min(values.rows, stage_.bytes() / kFloatBytes));
+  return Tensor::dense(stage_.data, DType::float32,
+                       std::min(values.rows, std::min(stage_.bytes(), kStagedBytes) / kFloatBytes));
 }
 
 std::vector<CheckedFile> Shards::write(const Checkpoint& checkpoint) const {
