@@ -17,7 +17,7 @@ constexpr std::int64_t kPinnedPerTableByte = 512;  // the GPU's page tables for 
 constexpr std::int64_t kNcclBytes = 400 * kMiB;
 constexpr std::int64_t kGpuProcessBytes = 750 * kMiB;
 constexpr std::int64_t kNcclHostBytes = 320 * kMiB;
-constexpr std::int64_t kCpuProcessBytes = 150 * kMiB;
+constexpr std::int64_t kCpuProcessBytes = 250 * kMiB;
 
 /// 128-row tiles of this many tokens fill an H100's 132 multiprocessors a whole number of times.
 constexpr std::int64_t kGpuChunkStep = 2112;
