@@ -1,8 +1,10 @@
 #include "src/cli/forecast.hpp"
 
+#include "src/config/schedule.hpp"
 #include "src/data/dataset.hpp"
 #include "src/data/lengths.hpp"
 #include "src/data/pair_store.hpp"
+#include "src/train/export.hpp"
 #include "src/train/machine.hpp"
 
 namespace dpo::cli {
@@ -83,6 +85,7 @@ Assignment Forecast::assign(const Call& call, const Options& options, Effort eff
 
   Workload& workload = assignment.workload;
   const std::int64_t batch = *assignment.options.global_batch_size;
+  workload.pairs_held = pair_count_.value_or(workload.pairs_held);
   workload.pairs_per_step = std::min(batch, pair_count_.value_or(batch));
   workload.visits = options.max_steps > 0 ? 1 : std::max(1.0, options.num_train_epochs);
   if (pair_count_ && options.max_steps > 0) {
@@ -112,7 +115,22 @@ std::int64_t Forecast::checkpoint_bytes() const {
 
 std::int64_t Forecast::result_bytes() const {
   const ModelSpec& policy = assignment_.job.policy;
-  return trained_values(assignment_.job) * size_of(policy.adapter ? DType::float32 : policy.source_type);
+  return trained_values(assignment_.job) *
+         size_of(export_type(assignment_.options, policy.adapter ? DType::float32 : policy.source_type));
+}
+
+std::int64_t Forecast::checkpoints_kept() const {
+  const Options& options = assignment_.options;
+  const std::int64_t saves = std::max<std::int64_t>(1, Schedule(options, pair_count_.value_or(1)).saves());
+  const std::int64_t limit = options.save_total_limit.value_or(0);
+  return limit > 0 ? std::min(saves, limit + 1) : saves;  // an old one goes only once the new one is whole
+}
+
+std::int64_t Forecast::disk_bytes() const {
+  const std::int64_t kept = checkpoints_kept();
+  const std::int64_t without_moments = assignment_.options.save_only_model ? std::max<std::int64_t>(0, kept - 2) : 0;
+  const std::int64_t moments = 2 * trained_values(assignment_.job) * size_of(DType::float32);
+  return result_bytes() + kept * checkpoint_bytes() - without_moments * moments;
 }
 
 }  // namespace dpo::cli

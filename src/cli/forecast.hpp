@@ -27,9 +27,13 @@ class Forecast {
   [[nodiscard]] Options resolved_options() const;
   [[nodiscard]] double tokens_per_second() const;
   [[nodiscard]] std::int64_t checkpoint_bytes() const;
-  [[nodiscard]] std::int64_t result_bytes() const;
+  /// The most that are on the disk at once. Without the data, that is known only from `max_steps`.
+  [[nodiscard]] std::int64_t checkpoints_kept() const;
+  /// For those and the result.
+  [[nodiscard]] std::int64_t disk_bytes() const;
 
  private:
+  [[nodiscard]] std::int64_t result_bytes() const;
   Assignment assign(const Call& call, const Options& options, Effort effort);
 
   std::optional<std::int64_t> pair_count_;

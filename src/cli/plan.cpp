@@ -38,7 +38,7 @@ void plan(const Call& call) {
   const Workload& workload = assignment.workload;
   const bool known = forecast.knows_pairs();
   const double tokens_per_s = forecast.tokens_per_second();
-  const std::int64_t disk_bytes = forecast.result_bytes() + forecast.checkpoint_bytes();
+  const std::int64_t disk_bytes = forecast.disk_bytes();
   if (forecast.is_from_sample()) {
     call.say(
         fmt::format("note: the data is judged by its first {} pairs. It has about {}, of which the longest is taken to "
@@ -57,7 +57,8 @@ void plan(const Call& call) {
     call.print(report.dump(-1, ' ', false, Report::error_handler_t::replace));
   } else if (chosen.fits()) {
     call.print(describe(chosen, assignment.job, workload, hardware));
-    call.print(fmt::format("      disk: {} for the result and one checkpoint", in_units(disk_bytes)));
+    call.print(fmt::format("      disk: {} for the result and {} x {} of checkpoints", in_units(disk_bytes),
+                           forecast.checkpoints_kept(), in_units(forecast.checkpoint_bytes())));
     const double steps =
         static_cast<double>(Schedule(assignment.options, forecast.pair_count().value_or(1)).total_steps());
     call.print(fmt::format(

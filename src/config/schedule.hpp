@@ -24,6 +24,10 @@ class Schedule {
   [[nodiscard]] bool evaluates_after(std::int64_t steps_done) const;
   /// With `save_strategy` steps or epoch, also true after the last step, as the Trainer's is.
   [[nodiscard]] bool saves_after(std::int64_t steps_done) const;
+  /// How often that is true.
+  [[nodiscard]] std::int64_t saves() const {
+    return save_every_ > 0 ? (total_steps_ + save_every_ - 1) / save_every_ : 0;
+  }
 
  private:
   std::int64_t steps_per_epoch_;

@@ -3,7 +3,8 @@
 namespace dpo {
 
 Workload::Workload(const Architecture& model, std::span<const Pair> training, std::span<const Pair> evaluation,
-                   std::int64_t lot) {
+                   std::int64_t lot)
+    : pairs_held(std::ssize(training) + std::ssize(evaluation)) {
   for (const Pair& pair : training) {
     total = total + extent_of(pair);
     work += ForwardWork(model, pair);

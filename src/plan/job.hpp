@@ -77,7 +77,8 @@ struct Workload {
   Extent largest;    ///< what any lot fits in
   std::int64_t longest = 1;
   std::int64_t pairs_per_step = 1;
-  double visits = 1;  ///< how often training sees a pair
+  std::int64_t pairs_held = 0;  ///< for training and evaluation; where `total` is of a sample, of all the data
+  double visits = 1;            ///< how often training sees a pair
 };
 
 /// The least that any rank has, so that all make one plan.

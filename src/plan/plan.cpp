@@ -4,6 +4,7 @@
 #include <cmath>
 #include <vector>
 
+#include "src/data/pair_store.hpp"
 #include "src/plan/time_model.hpp"
 
 namespace dpo {
@@ -18,6 +19,7 @@ constexpr std::int64_t kNcclBytes = 400 * kMiB;
 constexpr std::int64_t kGpuProcessBytes = 750 * kMiB;
 constexpr std::int64_t kNcclHostBytes = 320 * kMiB;
 constexpr std::int64_t kCpuProcessBytes = 250 * kMiB;
+constexpr std::int64_t kPairBytes = 300;  // its place, its turn, its reference's scores and its margins
 
 /// 128-row tiles of this many tokens fill an H100's 132 multiprocessors a whole number of times.
 constexpr std::int64_t kGpuChunkStep = 2112;
@@ -155,7 +157,7 @@ class Search {
     const Buffers buffers(arena, job_, units_, layout, workload_, hardware_);
     const Footprint& bytes = arena.footprint();
     const bool is_gpu = hardware_.is_gpu;
-    const std::int64_t on_host = bytes.of(Memory::pinned) + bytes.of(Memory::host) +
+    const std::int64_t on_host = bytes.of(Memory::pinned) + bytes.of(Memory::host) + data_bytes() +
                                  (is_gpu ? kGpuProcessBytes + (hardware_.ranks > 1 ? kNcclHostBytes : 0)
                                          : kCpuProcessBytes + bytes.of(Memory::device));
     const std::int64_t in_driver =
@@ -164,6 +166,14 @@ class Search {
                 step_seconds(job_, units_, layout, workload_, hardware_)};
     phase.fits = excess(phase) <= 1;
     return phase;
+  }
+
+  /// More tokens than a store holds lie in a mapped file, whose pages the system can take back.
+  [[nodiscard]] std::int64_t data_bytes() const {
+    const std::int64_t tokens =
+        workload_.total.tokens / std::max<std::int64_t>(1, workload_.total.pairs) * workload_.pairs_held;
+    return workload_.pairs_held * kPairBytes +
+           std::min<std::int64_t>(tokens * size_of(DType::int32), PairStore::kMostHeld);
   }
 
   [[nodiscard]] double excess(const Phase& phase) const {

@@ -69,7 +69,7 @@ class Step {
         overlap(pass(products + 0.75 * again, 2.5 + again, head) + expanding(units_.base), fetch + stash + reducing());
     const double first_passes = (forward + (layout_.precomputes_reference ? 0 : reference)) / waves_;
     const double steps =
-        workload_.visits * static_cast<double>(workload_.total.pairs) / static_cast<double>(workload_.pairs_per_step);
+        workload_.visits * static_cast<double>(workload_.pairs_held) / static_cast<double>(workload_.pairs_per_step);
     return reference + forward + backward + updating(first_passes * std::max(0.0, 1 - 1 / steps));
   }
 

@@ -187,6 +187,12 @@ TEST(Plan, AnswersForHardwareThatIsNotHere) {
   EXPECT_NEAR(plan.at("parts").at("optimizer").get<double>() / kShare, 12, 0.06);
   EXPECT_LE(plan.at("gpu_bytes").get<double>(), 80.0 * (1 << 30));
   EXPECT_EQ(plan.at("options").at("zero_stage"), 3);
+
+  const Words saving = {"8",   "--nodes",        "4",      "--max_steps",
+                        "100", "--save_steps",   "10",     "--save_total_limit",
+                        "2",   "--export_dtype", "float32"};
+  const Json disk = run_program(model + saving, 1, scratch.path()).json_lines().at(0).at("disk_bytes");
+  EXPECT_NEAR(disk.get<double>() / (16 * kShare), 4 + 3 * 12, 0.1);
 }
 
 }  // namespace
