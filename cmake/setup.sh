@@ -112,23 +112,13 @@ set_up_cuda() {
   fi
 }
 
-set_up_lint() {
-  local linter
-  install_packages "${lint_packages[@]}"
-  for linter in "${python_linters[@]}"; do
-    compgen -G ".deps/venv/lib/*/site-packages/${linter/==/-}.dist-info" >/dev/null && continue
-    say "installing $linter in .deps/venv"
-    pip_install "$linter"
-  done
-}
-
-set_up_report() {
-  local reader
-  install_packages "${report_packages[@]}"
-  for reader in "${python_readers[@]}"; do
-    compgen -G ".deps/venv/lib/*/site-packages/$reader-*.dist-info" >/dev/null && continue
-    say "installing $reader in .deps/venv"
-    pip_install --no-compile "$reader"
+# Each is NAME or NAME==VERSION.
+install_python_tools() {
+  local tool
+  for tool in "$@"; do
+    compgen -G ".deps/venv/lib/*/site-packages/${tool/==/-}*.dist-info" >/dev/null && continue
+    say "installing $tool in .deps/venv"
+    pip_install --no-compile "$tool"
   done
 }
 
@@ -137,9 +127,15 @@ for group in "$@"; do
     build) install_packages "${build_packages[@]}" ;;
     arrow) set_up_arrow ;;
     cuda) set_up_cuda ;;
-    lint) set_up_lint ;;
+    lint)
+      install_packages "${lint_packages[@]}"
+      install_python_tools "${python_linters[@]}"
+      ;;
     cluster) install_packages "${cluster_packages[@]}" ;;
-    report) set_up_report ;;
+    report)
+      install_packages "${report_packages[@]}"
+      install_python_tools "${python_readers[@]}"
+      ;;
     *)
       say "unknown group '$group'. Choose among build, arrow, cuda, lint, cluster and report."
       exit 2
