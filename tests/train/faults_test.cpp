@@ -29,6 +29,19 @@ class Faults : public testing::Test {
     return steps.empty() ? 0 : steps.back();
   }
 
+  void expect_frozen_ranks_named(const Words& where) const {
+    for (const int frozen : {1, 0}) {
+      Running job(endless(where + Words{"--watchdog_seconds", "1.5"}), 2, golden_dir());
+      job.await("grad_norm");
+      ASSERT_TRUE(job.send(SIGSTOP, frozen));
+      const Clock::time_point start = Clock::now();
+      const Outcome outcome = job.wait();
+      EXPECT_TRUE(ended(outcome, 1, "error: rank " + std::to_string(frozen) + " on "));
+      EXPECT_EQ(outcome.errors().size(), 1U);
+      EXPECT_LT(seconds_since(start), 30);
+    }
+  }
+
   /// Kills runs at seeded moments, starting each again until it finishes, until there have been `kills`.
   void kill_loop(int kills, int ranks) const {
     const Words options = {"--save_steps", "1", "--save_total_limit", "1", "--global_batch_size", "2", "--shuffle"};
@@ -184,17 +197,11 @@ TEST_F(Faults, AKilledRankOrLauncherEndsTheJobAndDamagesNothing) {
   EXPECT_TRUE(ended(run_program(options + Words{"--stop_after_steps", "1"}, 1, golden_dir()), 75, resumed));
 }
 
-TEST_F(Faults, AFrozenRankIsNamed) {
-  for (const int frozen : {1, 0}) {
-    Running job(endless({"--watchdog_seconds", "1.5"}), 2, golden_dir());
-    job.await("grad_norm");
-    ASSERT_TRUE(job.send(SIGSTOP, frozen));
-    const Clock::time_point start = Clock::now();
-    const Outcome outcome = job.wait();
-    EXPECT_TRUE(ended(outcome, 1, "error: rank " + std::to_string(frozen) + " on "));
-    EXPECT_EQ(outcome.errors().size(), 1U);
-    EXPECT_LT(seconds_since(start), 30);
-  }
+TEST_F(Faults, AFrozenRankIsNamed) { expect_frozen_ranks_named({}); }
+
+TEST_F(Faults, AFrozenGpuRankIsNamedFromInsideNccl) {
+  if (const std::string reason = why_not(Mode::gpu_float32); !reason.empty()) GTEST_SKIP() << reason;
+  expect_frozen_ranks_named(options_for(Mode::gpu_float32) + Words{"--zero_stage", "3"});
 }
 
 TEST_F(Faults, ALauncherThatMpiDoesNotKnowIsRefused) {
