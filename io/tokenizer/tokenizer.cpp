@@ -50,7 +50,11 @@ std::string Tokenizer::decode(std::span<const std::int32_t> ids) const {
 
 std::int64_t Tokenizer::size() const {
   const auto& added = pipeline_->added.by_id();
-  return std::max(pipeline_->bpe.vocabulary().end_id(), added.empty() ? 0 : added.rbegin()->first + 1);
+  std::int64_t end = std::max(pipeline_->bpe.vocabulary().end_id(), added.empty() ? 0 : added.rbegin()->first + 1);
+  for (const auto* ids : {&pipeline_->frame.before, &pipeline_->frame.after}) {  // a post-processor may name any id
+    for (const std::int64_t id : *ids) end = std::max(end, id + 1);
+  }
+  return end;
 }
 
 std::optional<std::int32_t> Tokenizer::id_of(std::string_view token) const {

@@ -53,6 +53,10 @@ std::string model_type(const std::string& name) { return R"("config": {"model_ty
 /// Without the normalizer, so that no word mark is added.
 std::string bare(const std::string& keys) { return R"("tokenizer": {"normalizer": null, )" + keys + "}"; }
 
+TEST(TokenizerRules, TheSizeCoversAnIdThatOnlyThePostProcessorNames) {
+  EXPECT_EQ(load(R"("tokenizer": {"post_processor": {"special_tokens": {"<s>": {"ids": [99]}}}})").size(), 100);
+}
+
 TEST(TokenizerRules, TheClassDependsOnTheModelTypeAndTheSettings) {
   const std::string text = " a<s>a";
   const Ids as_in_file{3, 6, 1, 6};
