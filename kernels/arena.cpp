@@ -26,6 +26,12 @@ Arena::Arena(Device& device, const Footprint& planned) {
   }
 }
 
+Arena::Arena(const Tensor& room) {
+  constexpr int kKind = static_cast<int>(Memory::device);
+  capacity_[kKind] = room.bytes();
+  blocks_[kKind] = {room.data, [](std::byte*) {}};
+}
+
 Tensor Arena::take(Part part, Memory memory, DType type, std::int64_t rows, std::int64_t columns, std::int64_t margin) {
   const int kind = static_cast<int>(memory);
   Tensor tensor{nullptr, type, rows, columns, columns + margin};

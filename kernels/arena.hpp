@@ -28,6 +28,8 @@ class Arena {
   /// Counts; its tensors have shapes and no data.
   Arena() = default;
   Arena(Device& device, const Footprint& planned);
+  /// Hands out again the device memory of `room`, which another arena owns.
+  explicit Arena(const Tensor& room);
 
   /// `margin` more columns follow each row.
   Tensor take(Part part, Memory memory, DType type, std::int64_t rows, std::int64_t columns = 1,

@@ -49,7 +49,10 @@ std::vector<WavePlan> cut_into_waves(const std::vector<const Lot*>& share, const
     chunk->size = chunk->size + lot->size;
   }
   std::vector<WavePlan> waves(ceil_div(std::ssize(chunks), dealing.chunks_per_wave));
-  for (std::size_t i = 0; i < chunks.size(); ++i) waves[i % waves.size()].push_back(std::move(chunks[i].pairs));
+  for (std::int64_t i = 0; i < std::ssize(chunks); ++i) {
+    const std::int64_t wave = dealing.fills_first_wave ? i / dealing.chunks_per_wave : i % std::ssize(waves);
+    waves[wave].push_back(std::move(chunks[i].pairs));
+  }
   return waves;
 }
 

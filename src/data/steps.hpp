@@ -44,6 +44,7 @@ struct Dealing {
   std::int64_t chunks_per_wave = 1;
   std::int64_t group_size = 1;  ///< consecutive pairs of a step that a loss over a group sees together
   bool deals_whole_groups = false;
+  bool fills_first_wave = false;  ///< rather than making a rank's waves equally long
 };
 
 /// Deals a step's pairs to ranks by cost and cuts each share into waves: [rank][wave]. All ranks get as many waves, at

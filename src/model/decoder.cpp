@@ -61,8 +61,9 @@ Tensor Decoder::run(const Wave& wave, const ModelWeights& weights, const Dropout
     const int unit = layer_unit(index);
     if (for_backward) inputs_.keep(index, wave.size.tokens);
     const Layer layer(pass, index, weights.acquire(unit, index + 1 < model_.layers ? unit + 1 : head));
+    const Kept kept = for_backward ? kept_by(index, wave) : Kept{};
     for (const Chunk& chunk : wave.chunks) {
-      layer.forward(chunk, chunk.tokens_of(input_of(index)), record_of(index, chunk, for_backward),
+      layer.forward(chunk, chunk.tokens_of(input_of(index)), record_of(kept, chunk),
                     chunk.tokens_of(input_of(index + 1)));
     }
     weights.release(unit);
@@ -90,10 +91,12 @@ void Decoder::backward(const Wave& wave, const ModelWeights& weights, const Drop
     const Layer layer(pass, index, weights.acquire(unit, index > 0 ? unit - 1 : -1));
     const UnitTensors sums = gradients.open(unit);
     const bool trains_below = index > 0 || trains_embedding || sums[Module::attention_norm].weight;
+    const Kept kept = kept_by(index, wave);
     for (const Chunk& chunk : wave.chunks) {
       const Tensor input = chunk.tokens_of(inputs_.of(index, wave.size.tokens));
-      const LayerRecord record = record_of(index, chunk, true);
-      if (!keeps(index)) layer.forward(chunk, input, record, {});
+      const LayerRecord record = record_of(kept, chunk);
+      if (kept.record == nullptr) layer.forward(chunk, input, record, {});
+      if (kept.is_lean) layer.complete(chunk, input, record);
       layer.backward(chunk, input, record, chunk.tokens_of(d_hidden), sums, trains_below);
     }
     weights.release(unit);
@@ -111,11 +114,19 @@ Pass Decoder::pass_over(const Wave& wave, const ModelWeights& weights, const Dro
   return {backend_, *attention_, model_, buffers_.scratch, wave.tables, weights.adapter(), dropout};
 }
 
-bool Decoder::keeps(std::int64_t layer) const { return layer >= model_.layers - buffers_.shape.kept_layers; }
+Decoder::Kept Decoder::kept_by(std::int64_t layer, const Wave& wave) const {
+  const std::int64_t first_kept = model_.layers - std::ssize(buffers_.kept);
+  if (layer >= first_kept) return {&buffers_.kept[layer - first_kept], buffers_.shape.is_lean};
+  const std::int64_t first_borrowing = first_kept - std::ssize(buffers_.borrowed);
+  if (layer >= first_borrowing && wave.starts_step) return {&buffers_.borrowed[layer - first_borrowing], true};
+  return {};
+}
 
-LayerRecord Decoder::record_of(std::int64_t layer, const Chunk& chunk, bool for_backward) const {
-  if (!for_backward || !keeps(layer)) return buffers_.passing.rows_of({{}, chunk.size});
-  return buffers_.kept[layer - (model_.layers - buffers_.shape.kept_layers)].rows_of(chunk);
+LayerRecord Decoder::record_of(const Kept& kept, const Chunk& chunk) const {
+  const LayerRecord passing = buffers_.passing.rows_of({{}, chunk.size});
+  if (kept.record == nullptr) return passing;
+  const LayerRecord record = kept.record->rows_of(chunk);
+  return kept.is_lean ? record.with_inputs_of(passing) : record;
 }
 
 }  // namespace dpo

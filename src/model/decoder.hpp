@@ -24,10 +24,16 @@ class Decoder {
   void backward(const Wave& wave, const ModelWeights& weights, const Dropout& dropout, Gradients& gradients);
 
  private:
+  /// What a layer holds for its backward pass. Without a record, that is its input alone.
+  struct Kept {
+    const LayerRecord* record = nullptr;
+    bool is_lean = false;
+  };
+
   Tensor run(const Wave& wave, const ModelWeights& weights, const Dropout& dropout, bool for_backward);
   [[nodiscard]] Pass pass_over(const Wave& wave, const ModelWeights& weights, const Dropout& dropout) const;
-  [[nodiscard]] bool keeps(std::int64_t layer) const;
-  [[nodiscard]] LayerRecord record_of(std::int64_t layer, const Chunk& chunk, bool for_backward) const;
+  [[nodiscard]] Kept kept_by(std::int64_t layer, const Wave& wave) const;
+  [[nodiscard]] LayerRecord record_of(const Kept& kept, const Chunk& chunk) const;
 
   Backend& backend_;
   Architecture model_;

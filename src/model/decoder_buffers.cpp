@@ -24,28 +24,31 @@ struct Taker {
   }
 };
 
-LayerRecord take_record(const Taker& take, const Architecture& model, const Extent& size) {
+LayerRecord take_lean_record(const Taker& take, const Architecture& model, const Extent& size) {
   const AttentionShape& attention = take.shape.attention;
   const std::int64_t normed_heads = model.qk_norm ? size.tokens : 0;
   const std::int64_t normed_outputs = model.has_output_norms() ? size.tokens : 0;
-  return {.normed_input = take.with_margin(size.tokens, model.width),
-          .input_scales = take.floats(size.tokens),
+  return {.input_scales = take.floats(size.tokens),
           .raw_qkv = take.values(normed_heads, attention.qkv_width()),
           .query_scales = take.floats(normed_heads, model.qk_norm_spans_heads ? 1 : model.heads),
           .key_scales = take.floats(normed_heads, model.qk_norm_spans_heads ? 1 : model.kv_heads),
           .spread_qkv = take.values(size.attention_rows, attention.qkv_width()),
           .attended = take.values(size.attention_rows, attention.query_width()),
           .log_sums = take.floats(size.attention_rows, model.heads),
-          .context = take.with_margin(size.tokens, attention.query_width()),
           .middle = take.values(size.tokens, model.width),
-          .normed_middle = take.with_margin(size.tokens, model.width),
           .middle_scales = take.floats(size.tokens),
           .gate_up = take.with_margin(size.tokens, 2 * model.mlp_width),
-          .activated = take.with_margin(size.tokens, model.mlp_width),
           .attention_output = take.values(normed_outputs, model.width),
           .attention_output_scales = take.floats(normed_outputs),
           .mlp_output = take.values(normed_outputs, model.width),
           .mlp_output_scales = take.floats(normed_outputs)};
+}
+
+LayerRecord take_linear_inputs(const Taker& take, const Architecture& model, std::int64_t tokens) {
+  return {.normed_input = take.with_margin(tokens, model.width),
+          .context = take.with_margin(tokens, take.shape.attention.query_width()),
+          .normed_middle = take.with_margin(tokens, model.width),
+          .activated = take.with_margin(tokens, model.mlp_width)};
 }
 
 std::vector<Fp8Rooms> take_fp8_rooms(Arena& arena, const Architecture& model, const DecoderShape& shape) {
@@ -109,6 +112,15 @@ LayerRecord LayerRecord::rows_of(const Chunk& chunk) const {
   return rows;
 }
 
+LayerRecord LayerRecord::with_inputs_of(const LayerRecord& other) const {
+  LayerRecord whole = *this;
+  whole.normed_input = other.normed_input;
+  whole.context = other.context;
+  whole.normed_middle = other.normed_middle;
+  whole.activated = other.activated;
+  return whole;
+}
+
 DecoderBuffers::DecoderBuffers(Arena& arena, const Architecture& model, const DecoderShape& decoder) : shape(decoder) {
   const Taker activations{arena, Part::activations, shape};
   const Taker scratch_space{arena, Part::scratch, shape};
@@ -117,12 +129,39 @@ DecoderBuffers::DecoderBuffers(Arena& arena, const Architecture& model, const De
   for (std::int64_t layer = 0; shape.offloads_inputs && layer < model.layers; ++layer) {
     stashed.push_back(arena.take(Part::activations, Memory::pinned, shape.type, shape.wave.tokens, model.width));
   }
-  for (std::int64_t i = 0; i < shape.kept_layers; ++i) kept.push_back(take_record(activations, model, shape.wave));
+  for (std::int64_t i = 0; i < shape.kept_layers; ++i) {
+    LayerRecord& record = kept.emplace_back(take_lean_record(activations, model, shape.wave));
+    if (!shape.is_lean) record = record.with_inputs_of(take_linear_inputs(activations, model, shape.wave.tokens));
+  }
   // Passes that keep nothing are over before the first kept record is written, or start after it is read.
-  passing = kept.empty() ? take_record(scratch_space, model, shape.chunk) : kept.front();
+  passing = kept.empty() ? take_lean_record(scratch_space, model, shape.chunk) : kept.front();
+  if (kept.empty() || shape.is_lean) {
+    passing = passing.with_inputs_of(take_linear_inputs(scratch_space, model, shape.chunk.tokens));
+  }
   d_hidden = activations.with_margin(shape.has_backward ? shape.wave.tokens : 0, model.width);
   scratch = take_scratch(scratch_space, model);
   head = take_head(activations, scratch_space, model);
+}
+
+void DecoderBuffers::borrow(const Architecture& model, std::span<const Tensor> sums) {
+  Arena counter;
+  take_lean_record({counter, Part::activations, shape}, model, shape.wave);
+  const std::int64_t record_bytes = counter.footprint().of(Memory::device);
+
+  const int first_unit = model.tied_head ? layer_unit(0) : kEmbeddingUnit;  // the head's sums are wanted first
+  const std::int64_t layers = model.layers - shape.kept_layers;
+  std::byte* start = nullptr;
+  std::int64_t idle = 0, count = 0;
+  for (int unit = first_unit, layer = 0; layer < layers; ++layer) {
+    for (; unit < layer_unit(layer); idle += sums[unit++].bytes()) {
+      if (idle == 0) start = sums[unit].data;
+    }
+    // The longest run of layers that ends here, each with its record after those of the ones before.
+    count = std::min(count + 1, idle / record_bytes);
+  }
+  Arena room(Tensor::dense(start, DType::uint8, idle));
+  while (std::ssize(borrowed) < count)
+    borrowed.push_back(take_lean_record({room, Part::activations, shape}, model, shape.wave));
 }
 
 }  // namespace dpo

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "kernels/arena.hpp"
@@ -25,7 +26,8 @@ struct DecoderShape {
   bool has_backward = false;
   bool trains_head = false;
   bool has_dropout = false;
-  std::int64_t kept_layers = 0;  ///< the last so many keep everything for backward; the others, their input
+  std::int64_t kept_layers = 0;  ///< the last so many keep a record for backward; the others, their input
+  bool is_lean = false;          ///< those records leave out what no product computes
   bool keeps_head = false;       ///< keeps the logits' gradient, rather than computing the logits again
   bool offloads_inputs = false;
 };
@@ -52,6 +54,8 @@ struct LayerRecord {
   Tensor mlp_output, mlp_output_scales;
 
   [[nodiscard]] LayerRecord rows_of(const Chunk& chunk) const;
+  /// A lean record lacks the four inputs of the linear modules: a third of the bytes, and one quick pass each.
+  [[nodiscard]] LayerRecord with_inputs_of(const LayerRecord& other) const;
 };
 
 /// For one chunk at a time.
@@ -83,12 +87,17 @@ struct HeadBuffers {
 struct DecoderBuffers {
   DecoderBuffers(Arena& arena, const Architecture& model, const DecoderShape& decoder);
 
+  /// Finds room for more records in the gradients' sums, which are given by unit and lie end to end. A unit's sums are
+  /// idle from its update until a step's first wave comes back to it, so those below a layer can hold its record.
+  void borrow(const Architecture& model, std::span<const Tensor> sums);
+
   DecoderShape shape;
   std::vector<Tensor> hidden;   ///< [wave tokens, width]: each layer's input and the last output, or fewer in turn
   std::vector<Tensor> stashed;  ///< the layers' inputs, on the host
   std::vector<LayerRecord> kept;
-  LayerRecord passing;  ///< of one chunk, for the layers that keep nothing
-  Tensor d_hidden;      ///< [wave tokens, width]
+  std::vector<LayerRecord> borrowed;  ///< lean, for the layers just below the kept ones, in a step's first wave
+  LayerRecord passing;                ///< of one chunk: for the layers that keep nothing, and what lean records lack
+  Tensor d_hidden;                    ///< [wave tokens, width]
   LayerScratch scratch;
   HeadBuffers head;
 };

@@ -31,20 +31,28 @@ void Layer::forward(const Chunk& chunk, const Tensor& input, const LayerRecord& 
   }
   rotate(&Backend::rotate, chunk, qkv, record.spread_qkv);
   pass_.attention.forward(attention_call(chunk, record));
-  backend_.gather_rows(record.context, record.attended, chunk.tokens_of(pass_.tables.copies).column_range(0, 1));
+  gather_context(chunk, record);
   leave_branch(output_, record.context,
                norm(Module::attention_output_norm, record.attention_output, record.attention_output_scales), input,
                record.middle, masks);
 
   enter_branch(norm(Module::mlp_norm, record.middle, record.middle_scales), record.normed_middle);
   gate_up_.forward(record.normed_middle, record.gate_up, {}, masks);
-  if (pass_.model.gelu_gate) {
-    backend_.geglu(record.activated, record.gate_up);
-  } else {
-    backend_.swiglu(record.activated, record.gate_up);
-  }
+  activate(record);
   leave_branch(down_, record.activated, norm(Module::mlp_output_norm, record.mlp_output, record.mlp_output_scales),
                record.middle, output, masks);
+}
+
+void Layer::complete(const Chunk& chunk, const Tensor& input, const LayerRecord& record) const {
+  const auto masks = dropout(chunk);
+  enter_branch(norm(Module::attention_norm, input, record.input_scales), record.normed_input);
+  qkv_.adapt(record.normed_input, masks);
+  gather_context(chunk, record);
+  output_.adapt(record.context, masks);
+  enter_branch(norm(Module::mlp_norm, record.middle, record.middle_scales), record.normed_middle);
+  gate_up_.adapt(record.normed_middle, masks);
+  activate(record);
+  down_.adapt(record.activated, masks);
 }
 
 void Layer::backward(const Chunk& chunk, const Tensor& input, const LayerRecord& record, const Tensor& d_hidden,
@@ -89,6 +97,18 @@ void Layer::backward(const Chunk& chunk, const Tensor& input, const LayerRecord&
   if (!trains_below) return;
   enter_branch_backward(norm(Module::attention_norm, input, record.input_scales), d_normed, d_hidden,
                         gradients[Module::attention_norm].weight);
+}
+
+void Layer::gather_context(const Chunk& chunk, const LayerRecord& record) const {
+  backend_.gather_rows(record.context, record.attended, chunk.tokens_of(pass_.tables.copies).column_range(0, 1));
+}
+
+void Layer::activate(const LayerRecord& record) const {
+  if (pass_.model.gelu_gate) {
+    backend_.geglu(record.activated, record.gate_up);
+  } else {
+    backend_.swiglu(record.activated, record.gate_up);
+  }
 }
 
 void Layer::enter_branch(const Norm& input_norm, const Tensor& out) const {

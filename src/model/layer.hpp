@@ -26,12 +26,16 @@ class Layer {
 
   /// `output` may be `input`. Without an `output`, it only fills the record, which may save the last product.
   void forward(const Chunk& chunk, const Tensor& input, const LayerRecord& record, const Tensor& output) const;
+  /// Computes again what a lean record left out.
+  void complete(const Chunk& chunk, const Tensor& input, const LayerRecord& record) const;
   /// Turns `d_hidden` from the output's gradient into the input's, unless nothing below is trained.
   void backward(const Chunk& chunk, const Tensor& input, const LayerRecord& record, const Tensor& d_hidden,
                 const UnitTensors& gradients, bool trains_below) const;
 
  private:
   [[nodiscard]] Linear linear(Module module) const;
+  void gather_context(const Chunk& chunk, const LayerRecord& record) const;
+  void activate(const LayerRecord& record) const;
   /// The input of attention or the MLP: the residual stream, through the family's norm if it has one.
   void enter_branch(const Norm& input_norm, const Tensor& out) const;
   void enter_branch_backward(const Norm& input_norm, const Tensor& d_out, const Tensor& d_hidden,

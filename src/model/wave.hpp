@@ -73,6 +73,7 @@ struct Wave {
   Extent size;
   std::vector<Chunk> chunks;
   WaveTables tables;
+  bool starts_step = false;  ///< no gradient of its step has been summed yet
 };
 
 }  // namespace dpo

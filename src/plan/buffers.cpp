@@ -56,6 +56,7 @@ DecoderShape decoder_shape(const Architecture& model, const Job& job, bool train
           .trains_head = trains && job.trains_head(),
           .has_dropout = trains && job.dropout > 0,
           .kept_layers = trains ? layout.kept_layers : 0,
+          .is_lean = layout.keeps_lean_records,
           .keeps_head = trains && layout.kept_layers > 0,
           .offloads_inputs = trains && layout.offloads_activations};
 }
@@ -121,6 +122,7 @@ Buffers::Buffers(Arena& arena, const Job& job, const JobUnits& units, const Layo
   const std::int64_t mark = arena.footprint().of(Memory::device);
   const Architecture& model = job.policy.architecture;
   decoder.emplace(arena, model, decoder_shape(model, job, job.trains, layout, workload, hardware));
+  if (gradients && !gradients->placement.is_on_host) decoder->borrow(model, gradients->sums);
   if (const Architecture& other = job.reference.architecture; reference && other != model) {
     reference_decoder.emplace(arena, other, decoder_shape(other, job, false, layout, workload, hardware));
   }

@@ -160,6 +160,9 @@ std::string describe(const Plan& plan, const Job& job, const Workload& workload,
   choices.push_back(fmt::format("waves of {} x {} tokens", layout.chunks_per_wave, layout.chunk.tokens));
   if (job.trains)
     choices.push_back(fmt::format("{} of {} layers recomputed", model.layers - layout.kept_layers, model.layers));
+  if (layout.borrowing_layers > 0)
+    choices.back() += fmt::format(" ({} fewer in a step's first wave)", layout.borrowing_layers);
+  if (layout.keeps_lean_records && layout.kept_layers > 0) choices.emplace_back("norms and activations recomputed");
   if (job.reference_kind != ReferenceKind::none) {
     choices.emplace_back(layout.precomputes_reference ? "reference scored first" : "reference live");
   }

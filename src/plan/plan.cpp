@@ -45,6 +45,7 @@ class Search {
           layouts.push_back(placed);
           layouts.back().chunk = size;
           layouts.back().chunks_per_wave = count;
+          if (most_kept() > 0) layouts.emplace_back(Layout(layouts.back())).keeps_lean_records = true;
         }
       }
     }
@@ -54,7 +55,9 @@ class Search {
       const auto could_win = [&](double seconds) {
         return !chosen || !chosen->fits || seconds < 0.99 * chosen->step_seconds;
       };
-      if (!could_win(step_seconds(job_, units_, keeping(layout, most_kept()), workload_, hardware_))) continue;
+      if (!could_win(
+              step_seconds(job_, units_, keeping(layout, job_.policy.architecture.layers), workload_, hardware_)))
+        continue;
       const Phase phase = keeping_what_fits(layout);
       if (phase.fits ? could_win(phase.step_seconds) : !chosen || excess(phase) < excess(*chosen)) chosen = phase;
     }
@@ -152,9 +155,10 @@ class Search {
     return phase;
   }
 
-  [[nodiscard]] Phase sized(const Layout& layout) const {
+  [[nodiscard]] Phase sized(Layout layout) const {
     Arena arena;
     const Buffers buffers(arena, job_, units_, layout, workload_, hardware_);
+    layout.borrowing_layers = std::ssize(buffers.decoder->borrowed);
     const Footprint& bytes = arena.footprint();
     const bool is_gpu = hardware_.is_gpu;
     const std::int64_t on_host = bytes.of(Memory::pinned) + bytes.of(Memory::host) + data_bytes() +

@@ -62,12 +62,16 @@ class Step {
     if (!job_.trains) return reference + forward;
 
     const double products = job_.trains_all() ? 2 : 1;
-    const double again =
-        1 - static_cast<double>(layout_.kept_layers) / static_cast<double>(job_.policy.architecture.layers);
+    const auto layers = static_cast<double>(job_.policy.architecture.layers);
+    const double kept = static_cast<double>(layout_.kept_layers) / layers;
+    const double borrowing = static_cast<double>(layout_.borrowing_layers) / layers / waves_;
+    const double again = 1 - kept - borrowing;
+    const double lean = borrowing + (layout_.keeps_lean_records ? kept : 0);
     const double head = (job_.trains_head() ? 2 : 1) + (layout_.kept_layers > 0 ? 0 : 1);
     const double backward =
-        overlap(pass(products + 0.75 * again, 2.5 + again, head) + expanding(units_.base), fetch + stash + reducing());
-    const double first_passes = (forward + (layout_.precomputes_reference ? 0 : reference)) / waves_;
+        overlap(pass(products + 0.75 * again, 2.5 + again, head) + lean * completing() + expanding(units_.base),
+                fetch + stash + reducing());
+    const double first_passes = forward / waves_ + (layout_.precomputes_reference ? 0 : reference);
     const double steps =
         workload_.visits * static_cast<double>(workload_.pairs_held) / static_cast<double>(workload_.pairs_per_step);
     return reference + forward + backward + updating(first_passes * std::max(0.0, 1 - 1 / steps));
@@ -92,6 +96,12 @@ class Step {
     const double rounding = 3 * waves_ * static_cast<double>(model.layers * linear_weights(model)) +
                             1.5 * (3 + 1.5 * model.mlp_width / model.width) * hidden_bytes();
     return products * slowdown / (speed_.products * busy_) + (layers * touched + rounded * rounding) / speed_.memory;
+  }
+
+  /// Two norms, a gather and the activation; with LoRA, the adapters then read what those wrote.
+  [[nodiscard]] double completing() const {
+    const Architecture& model = job_.policy.architecture;
+    return (6 + 3.0 * model.mlp_width / model.width) * (job_.policy.adapter ? 1.5 : 1) * hidden_bytes() / speed_.memory;
   }
 
   [[nodiscard]] double hidden_bytes() const {

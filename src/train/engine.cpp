@@ -1,14 +1,35 @@
 #include "src/train/engine.hpp"
 
 namespace dpo {
+namespace {
+
+/// `scores_of` gives the reference's two scores of a pair, by its index in the data set.
+template <typename Scores>
+void set_references(std::vector<WavePlan>& waves, const Scores& scores_of) {
+  for (WavePlan& plan : waves) {
+    for (auto& chunk : plan) {
+      for (PairInWave& entry : chunk) {
+        const auto [chosen, rejected] = scores_of(entry.index);
+        entry.state.chosen.reference_logp = chosen;
+        entry.state.rejected.reference_logp = rejected;
+      }
+    }
+  }
+}
+
+}  // namespace
 
 Engine::Engine(const Cluster& cluster, Job job, const Sources& sources, const Phase& phase, const Workload& workload,
                const Hardware& hardware, const Options& options)
     : cluster_(cluster),
       job_(std::move(job)),
       objective_(objective_of(options)),
-      dealing_{hardware.ranks, phase.layout.chunk, phase.layout.chunks_per_wave, options.per_device_train_batch_size,
-               lot_size(options) > 1},
+      dealing_{hardware.ranks,
+               phase.layout.chunk,
+               phase.layout.chunks_per_wave,
+               options.per_device_train_batch_size,
+               lot_size(options) > 1,
+               phase.layout.fills_first_wave()},
       units_(job_),
       arena_(cluster.backend, phase.footprint),
       buffers_(arena_, job_, units_, phase.layout, workload, hardware),
@@ -27,32 +48,46 @@ std::vector<PairResult> Engine::run(const Batch& batch, Task task, std::uint64_t
     const Delayed delayed(cluster_.backend, Delay::data);
     waves = deal(batch.pairs, batch.indices, job_.policy.architecture, dealing_)[cluster_.world.rank()];
   }
-  for (WavePlan& plan : waves) {
-    for (auto& chunk : plan) {
-      for (PairInWave& entry : chunk) {
-        if (batch.reference == nullptr) continue;
-        entry.state.chosen.reference_logp = (*batch.reference)[entry.index][0];
-        entry.state.rejected.reference_logp = (*batch.reference)[entry.index][1];
-      }
-    }
-    if (task == Task::differentiate) gradients().begin_wave(&plan == &waves.front(), &plan == &waves.back());
-    const Wave wave = feed_.send(plan);
-    run_wave(wave, batch, task, {{}, dropout_seed, job_.dropout});
+  const bool wants_reference = task == Task::score_reference || job_.reference_kind != ReferenceKind::none;
+  bool runs_reference = wants_reference && batch.reference == nullptr;
+  if (batch.reference != nullptr) set_references(waves, [&](std::int64_t index) { return (*batch.reference)[index]; });
+  // The reference need not wait for a host update, so all of its waves go first and hide more of that.
+  if (runs_reference && task == Task::differentiate && optimizer().buffers().is_on_host && waves.size() > 1) {
+    score_references_ahead(waves);
+    runs_reference = false;
+  }
+  for (const WavePlan& plan : waves) {
+    Wave wave = feed_.send(plan);
+    wave.starts_step = &plan == &waves.front();
+    if (task == Task::differentiate) gradients().begin_wave(wave.starts_step, &plan == &waves.back());
+    if (runs_reference) run_reference(wave);
+    if (task != Task::score_reference) run_policy(wave, batch, task, {{}, dropout_seed, job_.dropout});
     feed_.fetch_results(wave);
   }
   return share_results(batch);
 }
 
-void Engine::run_wave(const Wave& wave, const Batch& batch, Task task, const Dropout& dropout) {
+void Engine::score_references_ahead(std::vector<WavePlan>& waves) {
+  for (const WavePlan& plan : waves) {
+    const Wave wave = feed_.send(plan);
+    run_reference(wave);
+    feed_.fetch_results(wave);
+  }
+  const auto scored = feed_.collect();
+  set_references(waves, [&](std::int64_t index) {
+    return std::array{scored.at(index).chosen.reference_logp, scored.at(index).rejected.reference_logp};
+  });
+}
+
+void Engine::run_reference(const Wave& wave) {
+  const ProfilerRange range(cluster_.backend, "reference");
+  Decoder& decoder = reference_decoder_ ? *reference_decoder_ : decoder_;
+  cluster_.backend.sum_answers(wave.tables.pairs, decoder.score(wave, models_.reference()), objective_, true);
+}
+
+void Engine::run_policy(const Wave& wave, const Batch& batch, Task task, const Dropout& dropout) {
   Backend& backend = cluster_.backend;
   const Tensor& pairs = wave.tables.pairs;
-  const bool wants_reference = task == Task::score_reference || job_.reference_kind != ReferenceKind::none;
-  if (wants_reference && batch.reference == nullptr) {
-    const ProfilerRange range(backend, "reference");
-    Decoder& decoder = reference_decoder_ ? *reference_decoder_ : decoder_;
-    backend.sum_answers(pairs, decoder.score(wave, models_.reference()), objective_, true);
-  }
-  if (task == Task::score_reference) return;
   const ModelWeights policy = models_.policy();
   {
     const ProfilerRange range(backend, "forward");

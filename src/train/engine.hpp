@@ -41,7 +41,9 @@ class Engine {
   enum class Task : std::uint8_t { score_reference, evaluate, differentiate };
 
   std::vector<PairResult> run(const Batch& batch, Task task, std::uint64_t dropout_seed = 0);
-  void run_wave(const Wave& wave, const Batch& batch, Task task, const Dropout& dropout);
+  void score_references_ahead(std::vector<WavePlan>& waves);
+  void run_reference(const Wave& wave);
+  void run_policy(const Wave& wave, const Batch& batch, Task task, const Dropout& dropout);
   std::vector<PairResult> share_results(const Batch& batch);
 
   Cluster cluster_;

@@ -1,5 +1,6 @@
 // Layout changes speed, never the result.
 
+#include <fmt/core.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -130,6 +131,59 @@ TEST(Layout, SeveralChunksInAWaveEqualOne) {
   ASSERT_EQ(run_case("full-qwen3", step + Words{"--wave_tokens", "1", "--output_dir", scratch / "waves"}).exit_code, 0);
   expect_same_steps(scratch / "chunks", scratch / "waves");
 }
+
+/// A golden model's family, wide and deep enough that its gradients outweigh a short pair's activations.
+class Records : public testing::TestWithParam<std::tuple<Mode, std::string>> {
+ protected:
+  void SetUp() override {
+    const auto& [mode, family] = GetParam();
+    if (const std::string reason = why_not(mode); !reason.empty()) GTEST_SKIP() << reason;
+    Json config = read_json_object(golden_dir() / "models" / family / "config.json");
+    config.erase("layer_types");
+    config.update({{"num_hidden_layers", 8}, {"intermediate_size", 512}});
+    std::filesystem::create_directory(scratch_ / "model");
+    scratch_.write("model/config.json", config.dump());
+    common_ = options_for(mode) + Words{"--model_name_or_path", scratch_ / "model", "--random_weights"} +
+              Words{"--tokenizer_name_or_path", "models/" + family, "--dataset_name", "data/standard.jsonl"} +
+              Words{"--max_steps", "3", "--global_batch_size", "6", "--wave_tokens", "1", "--max_length", "48"};
+  }
+
+  /// Trains into the folder `name`, and expects `in_plan` in what the run says.
+  void train(const std::string& name, const Words& options, const std::string& in_plan, int ranks = 1) {
+    ASSERT_TRUE(
+        ended(run_case("full-llama", common_ + options + Words{"--output_dir", scratch_ / name}, ranks), 0, in_plan));
+  }
+
+  Scratch scratch_;
+  Words common_;
+};
+
+TEST_P(Records, KeptInIdleGradientsEqualThoseKeptApart) {
+  train("plain", {}, " 0 of 8 layers recomputed, reference");
+  train("host", {"--gradient_checkpointing", "--offload_optimizer", "--precompute_ref_log_probs", "false"}, "fewer in");
+  train("sharded", {"--gradient_checkpointing", "--zero_stage", "3"}, "fewer in", 2);
+  expect_same_steps(scratch_ / "host", scratch_ / "plain");
+  expect_same_steps(scratch_ / "sharded", scratch_ / "plain");
+}
+
+TEST_P(Records, LeanOnesEqualWholeOnes) {
+  common_ = common_ + Words{"--use_peft", "--lora_target_modules", "all-linear", "--lora_dropout", "0.3"} +
+            Words{"--disable_dropout", "false", "--offload_optimizer", "false", "--offload_param", "false"} +
+            Words{"--activation_offloading", "false", "--zero_stage", "0"};
+  const auto capped = [](double gib) { return Words{"--gpu_memory_gib", fmt::format("{}", gib)}; };
+  double refused = 0, fitting = 2;  // the least memory that fits has no room for whole records
+  while (fitting - refused > 0.0005) {
+    const double middle = (refused + fitting) / 2;
+    (run_case("full-llama", common_ + capped(middle), 1, "plan").exit_code == 0 ? fitting : refused) = middle;
+  }
+  train("whole", {}, " 0 of 8 layers recomputed, reference");
+  train("lean", capped(fitting), "norms and activations recomputed");
+  expect_same_bits(scratch_ / "lean", scratch_ / "whole");
+}
+
+const auto kRecordFamilies = testing::Values("qwen3", "gemma3", "olmo2");
+INSTANTIATE_TEST_SUITE_P(Cpu, Records, testing::Combine(testing::Values(Mode::cpu), kRecordFamilies));
+INSTANTIATE_TEST_SUITE_P(GpuFloat32, Records, testing::Combine(testing::Values(Mode::gpu_float32), kRecordFamilies));
 
 TEST(Fp8, IsRefusedWithoutHopper) {
   const Scratch scratch;
