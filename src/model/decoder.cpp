@@ -123,7 +123,7 @@ Decoder::Kept Decoder::kept_by(std::int64_t layer, const Wave& wave) const {
 }
 
 LayerRecord Decoder::record_of(const Kept& kept, const Chunk& chunk) const {
-  const LayerRecord passing = buffers_.passing.rows_of({{}, chunk.size});
+  const LayerRecord passing = buffers_.passing.top(chunk.size);
   if (kept.record == nullptr) return passing;
   const LayerRecord record = kept.record->rows_of(chunk);
   return kept.is_lean ? record.with_inputs_of(passing) : record;

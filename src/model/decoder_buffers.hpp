@@ -54,6 +54,7 @@ struct LayerRecord {
   Tensor mlp_output, mlp_output_scales;
 
   [[nodiscard]] LayerRecord rows_of(const Chunk& chunk) const;
+  [[nodiscard]] LayerRecord top(const Extent& size) const { return rows_of({{}, size}); }
   /// A lean record lacks the four inputs of the linear modules: a third of the bytes, and one quick pass each.
   [[nodiscard]] LayerRecord with_inputs_of(const LayerRecord& other) const;
 };

@@ -18,11 +18,22 @@ Linear Layer::linear(Module module) const {
 }
 
 void Layer::forward(const Chunk& chunk, const Tensor& input, const LayerRecord& record, const Tensor& output) const {
-  const auto masks = dropout(chunk);
+  attend(chunk, input, record);
+  const Chunk wanted = wanted_part(chunk);
+  finish(wanted, input.top(wanted.size.tokens), record.top(wanted.size), output.top(wanted.size.tokens));
+}
+
+Chunk Layer::wanted_part(const Chunk& chunk) const {
+  Chunk wanted{chunk.start, chunk.size};
+  if (index_ + 1 == pass_.model.layers) wanted.size.tokens = chunk.predicting;
+  return wanted;
+}
+
+void Layer::attend(const Chunk& chunk, const Tensor& input, const LayerRecord& record) const {
   const Tensor qkv = pass_.scratch.qkv.top(input.rows);
 
   enter_branch(norm(Module::attention_norm, input, record.input_scales), record.normed_input);
-  qkv_.forward(record.normed_input, pass_.model.qk_norm ? record.raw_qkv : qkv, {}, masks);
+  qkv_.forward(record.normed_input, pass_.model.qk_norm ? record.raw_qkv : qkv, {}, dropout(chunk));
   if (pass_.model.qk_norm) {
     backend_.normalize(norm(Module::q_norm, queries_of(record.raw_qkv), record.query_scales), queries_of(qkv));
     backend_.normalize(norm(Module::k_norm, keys_of(record.raw_qkv), record.key_scales), keys_of(qkv));
@@ -31,6 +42,10 @@ void Layer::forward(const Chunk& chunk, const Tensor& input, const LayerRecord& 
   }
   rotate(&Backend::rotate, chunk, qkv, record.spread_qkv);
   pass_.attention.forward(attention_call(chunk, record));
+}
+
+void Layer::finish(const Chunk& chunk, const Tensor& input, const LayerRecord& record, const Tensor& output) const {
+  const auto masks = dropout(chunk);
   gather_context(chunk, record);
   leave_branch(output_, record.context,
                norm(Module::attention_output_norm, record.attention_output, record.attention_output_scales), input,
@@ -44,24 +59,23 @@ void Layer::forward(const Chunk& chunk, const Tensor& input, const LayerRecord& 
 }
 
 void Layer::complete(const Chunk& chunk, const Tensor& input, const LayerRecord& record) const {
-  const auto masks = dropout(chunk);
   enter_branch(norm(Module::attention_norm, input, record.input_scales), record.normed_input);
-  qkv_.adapt(record.normed_input, masks);
-  gather_context(chunk, record);
-  output_.adapt(record.context, masks);
-  enter_branch(norm(Module::mlp_norm, record.middle, record.middle_scales), record.normed_middle);
-  gate_up_.adapt(record.normed_middle, masks);
-  activate(record);
-  down_.adapt(record.activated, masks);
+  qkv_.adapt(record.normed_input, dropout(chunk));
+
+  const Chunk wanted = wanted_part(chunk);
+  const LayerRecord rows = record.top(wanted.size);
+  const auto masks = dropout(wanted);
+  gather_context(wanted, rows);
+  output_.adapt(rows.context, masks);
+  enter_branch(norm(Module::mlp_norm, rows.middle, rows.middle_scales), rows.normed_middle);
+  gate_up_.adapt(rows.normed_middle, masks);
+  activate(rows);
+  down_.adapt(rows.activated, masks);
 }
 
-void Layer::backward(const Chunk& chunk, const Tensor& input, const LayerRecord& record, const Tensor& d_hidden,
-                     const UnitTensors& gradients, bool trains_below) const {
+void Layer::finish_backward(const Chunk& chunk, const LayerRecord& record, const Tensor& d_hidden,
+                            const Tensor& d_context, const UnitTensors& gradients) const {
   const auto masks = dropout(chunk);
-  const auto gradient_for = [&](const Tensor& x) {
-    return Tensor::dense(pass_.scratch.d_input.data, x.type, x.rows, x.columns);
-  };
-
   const Tensor d_activated = gradient_for(record.activated);
   const Tensor d_mlp = leave_branch_backward(norm(Module::mlp_output_norm, record.mlp_output, record.mlp_output_scales),
                                              d_hidden, gradients[Module::mlp_output_norm].weight);
@@ -71,16 +85,25 @@ void Layer::backward(const Chunk& chunk, const Tensor& input, const LayerRecord&
   } else {
     backend_.swiglu_backward(record.gate_up, d_activated);
   }
-  const Tensor d_normed = gradient_for(input);
+  const Tensor d_normed = gradient_for(record.middle);
   gate_up_.backward(record.normed_middle, record.gate_up, d_normed, gradients[Module::gate_up], masks);
   enter_branch_backward(norm(Module::mlp_norm, record.middle, record.middle_scales), d_normed, d_hidden,
                         gradients[Module::mlp_norm].weight);
 
-  const Tensor d_context = gradient_for(record.context);
   const Tensor d_attention = leave_branch_backward(
       norm(Module::attention_output_norm, record.attention_output, record.attention_output_scales), d_hidden,
       gradients[Module::attention_output_norm].weight);
   output_.backward(record.context, d_attention, d_context, gradients[Module::output], masks);
+}
+
+void Layer::backward(const Chunk& chunk, const Tensor& input, const LayerRecord& record, const Tensor& d_hidden,
+                     const UnitTensors& gradients, bool trains_below) const {
+  const Chunk wanted = wanted_part(chunk);
+  const std::int64_t rows = wanted.size.tokens;
+  const Tensor d_context = gradient_for(record.context);
+  finish_backward(wanted, record.top(wanted.size), d_hidden.top(rows), d_context.top(rows), gradients);
+  backend_.zero(d_context.row_range(rows, d_context.rows - rows), Stream::compute);
+
   const Tensor d_attended = pass_.scratch.d_attended.top(chunk.size.attention_rows);
   const Tensor d_spread = pass_.scratch.d_spread.top(chunk.size.attention_rows);
   backend_.gather_rows(d_attended, d_context, chunk.attention_rows_of(pass_.tables.owners));
@@ -93,10 +116,15 @@ void Layer::backward(const Chunk& chunk, const Tensor& input, const LayerRecord&
     backend_.normalize_backward(norm(Module::k_norm, keys_of(record.raw_qkv), record.key_scales), keys_of(d_qkv), {},
                                 keys_of(d_qkv), gradients[Module::k_norm].weight);
   }
-  qkv_.backward(record.normed_input, d_qkv, trains_below ? d_normed : Tensor{}, gradients[Module::qkv], masks);
+  const Tensor d_normed = gradient_for(input);
+  qkv_.backward(record.normed_input, d_qkv, trains_below ? d_normed : Tensor{}, gradients[Module::qkv], dropout(chunk));
   if (!trains_below) return;
   enter_branch_backward(norm(Module::attention_norm, input, record.input_scales), d_normed, d_hidden,
                         gradients[Module::attention_norm].weight);
+}
+
+Tensor Layer::gradient_for(const Tensor& x) const {
+  return Tensor::dense(pass_.scratch.d_input.data, x.type, x.rows, x.columns);
 }
 
 void Layer::gather_context(const Chunk& chunk, const LayerRecord& record) const {

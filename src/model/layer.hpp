@@ -34,6 +34,14 @@ class Layer {
 
  private:
   [[nodiscard]] Linear linear(Module module) const;
+  /// The tokens whose outputs matter. Of the others, the last layer needs only the keys and values.
+  [[nodiscard]] Chunk wanted_part(const Chunk& chunk) const;
+  void attend(const Chunk& chunk, const Tensor& input, const LayerRecord& record) const;
+  /// All that follows attention, on the wanted tokens.
+  void finish(const Chunk& chunk, const Tensor& input, const LayerRecord& record, const Tensor& output) const;
+  void finish_backward(const Chunk& chunk, const LayerRecord& record, const Tensor& d_hidden, const Tensor& d_context,
+                       const UnitTensors& gradients) const;
+  [[nodiscard]] Tensor gradient_for(const Tensor& x) const;
   void gather_context(const Chunk& chunk, const LayerRecord& record) const;
   void activate(const LayerRecord& record) const;
   /// The input of attention or the MLP: the residual stream, through the family's norm if it has one.

@@ -29,18 +29,20 @@ struct Extent {
   bool operator==(const Extent&) const = default;
 };
 
-/// A pair's tokens in its chunk.
+/// A run of a pair's tokens in its chunk.
 struct PairRows {
   std::int64_t first = 0;
   std::int64_t count = 0;
   std::int64_t length = 0;  ///< of its longer sequence, with the last token, which is no input
 };
 
-/// Whole pairs that go through a layer together.
+/// Whole pairs that go through a layer together. Only attention relates tokens, and it has rows of its own, so the
+/// tokens that may predict a scored one come first, and the rest of all prefixes after them.
 struct Chunk {
   Extent start;  ///< in the wave
   Extent size;
-  Tensor sequence_starts;  ///< int32 [sequences + 1], attention rows of the chunk
+  std::int64_t predicting = 0;  ///< tokens
+  Tensor sequence_starts;       ///< int32 [sequences + 1], attention rows of the chunk
   std::vector<PairRows> pairs;
 
   [[nodiscard]] Tensor tokens_of(const Tensor& tensor) const { return tensor.row_range(start.tokens, size.tokens); }
