@@ -143,6 +143,12 @@ DecoderBuffers::DecoderBuffers(Arena& arena, const Architecture& model, const De
   head = take_head(activations, scratch_space, model);
 }
 
+Tensor DecoderBuffers::idle_between_waves(std::int64_t layer, std::int64_t layers) const {
+  const std::int64_t record = layer - (layers - shape.kept_layers);
+  if (record > 0) return kept[record].gate_up.as_bytes();  // the first one is also `passing`
+  return shape.offloads_inputs ? Tensor{} : hidden[layer + 1].as_bytes();
+}
+
 void DecoderBuffers::borrow(const Architecture& model, std::span<const Tensor> sums) {
   Arena counter;
   take_lean_record({counter, Part::activations, shape}, model, shape.wave);

@@ -91,6 +91,8 @@ struct DecoderBuffers {
   /// Finds room for more records in the gradients' sums, which are given by unit and lie end to end. A unit's sums are
   /// idle from its update until a step's first wave comes back to it, so those below a layer can hold its record.
   void borrow(const Architecture& model, std::span<const Tensor> sums);
+  /// Bytes that no pass touches from the end of `layer`'s backward until the policy's next forward pass reaches it.
+  [[nodiscard]] Tensor idle_between_waves(std::int64_t layer, std::int64_t layers) const;
 
   DecoderShape shape;
   std::vector<Tensor> hidden;   ///< [wave tokens, width]: each layer's input and the last output, or fewer in turn

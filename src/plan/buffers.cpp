@@ -111,8 +111,10 @@ Buffers::Buffers(Arena& arena, const Job& job, const JobUnits& units, const Layo
     const bool is_whole = !is_on_host && (layout.zero_stage < 2 || hardware.ranks == 1);
     gradients.emplace(arena, *units.trained_floats,
                       GradientPlacement{trained.sharding.ranks, hardware.ranks, is_whole, is_on_host});
-    optimizer.emplace(arena, *units.trained_floats, job.compute_type, trained.sharding, layout.offload_optimizer,
-                      layout.relays_optimizer(), is_synced);
+    optimizer.emplace(
+        arena, *units.trained_floats, job.compute_type, trained.sharding,
+        OptimizerPlacement{layout.offload_optimizer, layout.relays_optimizer(), layout.sends_gradients_early},
+        is_synced);
   }
 
   const std::int64_t table_bytes = WaveTables::in(nullptr, layout.chunk * layout.chunks_per_wave).bytes;
@@ -123,6 +125,9 @@ Buffers::Buffers(Arena& arena, const Job& job, const JobUnits& units, const Layo
   const Architecture& model = job.policy.architecture;
   decoder.emplace(arena, model, decoder_shape(model, job, job.trains, layout, workload, hardware));
   if (gradients && !gradients->placement.is_on_host) decoder->borrow(model, gradients->sums);
+  for (std::int64_t layer = 0; optimizer && layer < model.layers; ++layer) {
+    optimizer->shards[layer_unit(layer)].parking = decoder->idle_between_waves(layer, model.layers);
+  }
   if (const Architecture& other = job.reference.architecture; reference && other != model) {
     reference_decoder.emplace(arena, other, decoder_shape(other, job, false, layout, workload, hardware));
   }

@@ -19,13 +19,14 @@ struct Layout {
   bool offloads_activations = false;
   bool shards_within_node = false;  ///< frozen weights then never cross the network
   bool precomputes_reference = false;
+  bool sends_gradients_early = false;  ///< of the cores' part of a relayed update, for more host memory
   Extent chunk;
   std::int64_t chunks_per_wave = 1;
   std::int64_t kept_layers = 0;
   bool keeps_lean_records = false;
   std::int64_t borrowing_layers = 0;  ///< follows from the rest: see DecoderBuffers::borrow()
 
-  /// Whether the device does half of an offloaded update. It needs the gradients and the weights there.
+  /// Whether the device does part of an offloaded update. It needs the gradients and the weights there.
   [[nodiscard]] bool relays_optimizer() const { return offload_optimizer && !offload_param; }
   /// The first wave hides a host update, and a small last one costs little while nothing travels with it.
   [[nodiscard]] bool fills_first_wave() const { return relays_optimizer() && zero_stage < 2; }

@@ -1,6 +1,7 @@
 #include "src/plan/plan.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <vector>
 
@@ -87,6 +88,12 @@ class Search {
         }
       }
     }
+    for (std::size_t i = 0; i < layouts.size(); ++i) {
+      if (!layouts[i].relays_optimizer()) continue;
+      Layout early = layouts[i];
+      early.sends_gradients_early = true;
+      layouts.insert(layouts.begin() + static_cast<std::ptrdiff_t>(i++), early);
+    }
     return layouts;
   }
 
@@ -98,11 +105,14 @@ class Search {
     }
   }
 
+  [[nodiscard]] std::int64_t pairs_of_rank() const { return ceil_div(workload_.pairs_per_step, hardware_.ranks); }
+  [[nodiscard]] std::int64_t mean_share() const {
+    return pairs_of_rank() * workload_.total.tokens / workload_.total.pairs;
+  }
   /// Tokens that a rank's share of a step seldom exceeds.
   [[nodiscard]] std::int64_t share() const {
-    const std::int64_t pairs = ceil_div(workload_.pairs_per_step, hardware_.ranks);
-    const std::int64_t mean = pairs * workload_.total.tokens / workload_.total.pairs;
-    return std::min(mean + mean / 4 + workload_.largest.tokens, pairs * workload_.largest.tokens);
+    const std::int64_t largest = workload_.largest.tokens;
+    return std::min(mean_share() + mean_share() / 4 + largest, pairs_of_rank() * largest);
   }
 
   /// Largest first. Each kind of row gets a little more than its share in the data.
@@ -127,6 +137,10 @@ class Search {
     if (options_.wave_tokens) return {std::clamp<std::int64_t>(*options_.wave_tokens / tokens, 1, whole_share)};
     std::vector<std::int64_t> lengths;
     for (std::int64_t count = 1; count < whole_share; count *= 2) lengths.push_back(count);
+    const std::int64_t usual_share = ceil_div(mean_share() + mean_share() / 16, tokens);
+    if (usual_share < whole_share && !std::has_single_bit(static_cast<std::uint64_t>(usual_share))) {
+      lengths.insert(std::ranges::upper_bound(lengths, usual_share), usual_share);
+    }
     lengths.push_back(whole_share);
     return lengths;
   }

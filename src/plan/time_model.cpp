@@ -8,7 +8,8 @@ namespace dpo {
 namespace {
 
 constexpr double kFp8Gain = 1.7;    // with a scale for each row, over bf16
-constexpr double kRelayGain = 1.3;  // of a host update that the device takes half of
+constexpr double kRelayGain = 1.2;  // of a host update that the device takes part of
+constexpr double kEarlyGain = 1.1;  // of one whose gradients are on the host before it starts
 
 /// Operations or bytes a second.
 struct Speeds {
@@ -145,7 +146,8 @@ class Step {
   [[nodiscard]] double updating(double hidden) const {
     if (!layout_.offload_optimizer) return 9 * owned_bytes() / speed_.memory;
     const double on_host = owned_bytes() / size_of(DType::float32) / speed_.host_updates /
-                           (layout_.relays_optimizer() && hardware_.is_gpu ? kRelayGain : 1);
+                           (layout_.relays_optimizer() && hardware_.is_gpu ? kRelayGain : 1) /
+                           (layout_.sends_gradients_early && hardware_.is_gpu ? kEarlyGain : 1);
     return overlap(hidden, on_host) - hidden + 9 * owned_bytes() / speed_.memory;
   }
 

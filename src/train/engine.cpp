@@ -52,14 +52,14 @@ std::vector<PairResult> Engine::run(const Batch& batch, Task task, std::uint64_t
   bool runs_reference = wants_reference && batch.reference == nullptr;
   if (batch.reference != nullptr) set_references(waves, [&](std::int64_t index) { return (*batch.reference)[index]; });
   // The reference need not wait for a host update, so all of its waves go first and hide more of that.
-  if (runs_reference && task == Task::differentiate && optimizer().buffers().is_on_host && waves.size() > 1) {
+  if (runs_reference && task == Task::differentiate && optimizer().buffers().placement.is_on_host && waves.size() > 1) {
     score_references_ahead(waves);
     runs_reference = false;
   }
   for (const WavePlan& plan : waves) {
     Wave wave = feed_.send(plan);
     wave.starts_step = &plan == &waves.front();
-    if (task == Task::differentiate) gradients().begin_wave(wave.starts_step, &plan == &waves.back());
+    if (task == Task::differentiate) gradients().begin_wave(wave, &plan == &waves.back());
     if (runs_reference) run_reference(wave);
     if (task != Task::score_reference) run_policy(wave, batch, task, {{}, dropout_seed, job_.dropout});
     feed_.fetch_results(wave);

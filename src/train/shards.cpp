@@ -80,7 +80,7 @@ std::vector<Shards::Run> Shards::runs_in(int part, int parts) const {
 
 /// Host memory for the first of `values`: their own place, if that is on the host.
 Tensor Shards::staged(const Tensor& values) const {
-  if (buffers_.is_on_host) return values;
+  if (buffers_.placement.is_on_host) return values;
   return Tensor::dense(stage_.data, DType::float32,
                        std::min(values.rows, std::min(stage_.bytes(), kStagedBytes) / kFloatBytes));
 }

@@ -44,7 +44,10 @@ StepRecord Trainer::step(std::int64_t step) {
   record.grad_norm = std::sqrt(std::accumulate(record.squares_by_unit.begin(), record.squares_by_unit.end(), 0.0));
   record.learning_rate = schedule_.learning_rate(step);
   record.is_skipped = !std::isfinite(record.grad_norm);
-  if (record.is_skipped) return record;
+  if (record.is_skipped) {
+    engine_->optimizer().skip();
+    return record;
+  }
 
   Update update{record.learning_rate};
   if (options_.max_grad_norm > 0)

@@ -30,8 +30,9 @@ GradientStore::GradientStore(const Cluster& cluster, GradientBuffers buffers)
       computed_(cluster.backend.make_event()),
       emptied_{cluster.backend.make_event(), cluster.backend.make_event()} {}
 
-void GradientStore::begin_wave(bool is_first, bool is_last) {
-  if (is_first) is_started_.assign(buffers_.sums.size(), false);
+void GradientStore::begin_wave(const Wave& wave, bool is_last) {
+  tokens_ = wave.size.tokens;
+  if (wave.starts_step) is_started_.assign(buffers_.sums.size(), false);
   is_last_wave_ = is_last;
 }
 
@@ -79,6 +80,7 @@ void GradientStore::close(int unit, bool is_complete) {
     backend.record(emptied_[slot_], Stream::outbound);
   }
   is_started_[unit] = true;
+  if (is_last_wave_ && is_complete) on_whole_(unit, tokens_);
 }
 
 void GradientStore::reduce(const Tensor& all) {

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <vector>
 
 #include "kernels/arena.hpp"
+#include "src/model/wave.hpp"
 #include "src/model/weights.hpp"
 #include "src/zero/cluster.hpp"
 #include "src/zero/unit_layout.hpp"
@@ -39,7 +41,12 @@ class GradientStore final : public Gradients {
  public:
   GradientStore(const Cluster& cluster, GradientBuffers buffers);
 
-  void begin_wave(bool is_first, bool is_last);
+  /// Called for each unit once the work that makes its sums whole is queued on Stream::outbound, with the wave's
+  /// tokens.
+  using Listener = std::function<void(int unit, std::int64_t tokens)>;
+  void on_whole(Listener listener) { on_whole_ = std::move(listener); }
+
+  void begin_wave(const Wave& wave, bool is_last);
   UnitTensors open(int unit) override;
   void close(int unit, bool is_complete) override;
 
@@ -59,6 +66,8 @@ class GradientStore final : public Gradients {
   GradientBuffers buffers_;
   std::vector<bool> is_started_;
   bool is_last_wave_ = false;
+  std::int64_t tokens_ = 0;
+  Listener on_whole_;
   int slot_ = 0;
   Event computed_;
   std::array<Event, 2> emptied_;

@@ -39,6 +39,15 @@ Results products(Workbench& bench) {
   return {y, dx, d_weight, thin, logits};
 }
 
+/// Memory that was lent to other work can hold any bits, so masked lanes must not read past the last row.
+Tensor values_before_nans(Workbench& bench, std::int64_t rows, std::int64_t columns) {
+  constexpr std::int64_t kTileRows = 256;
+  const Tensor all = bench.values(rows + kTileRows, columns);
+  const Tensor tail = all.row_range(rows, kTileRows);
+  bench.on.copy(tail, bench.upload(DType::int32, Integers(tail.bytes() / size_of(DType::int32), -1)), Stream::compute);
+  return all.top(rows);
+}
+
 Results attention(Workbench& bench, AttentionShape shape, const Integers& starts, std::int64_t window) {
   shape.type = bench.type;
   shape.rows = starts.back();
@@ -50,8 +59,9 @@ Results attention(Workbench& bench, AttentionShape shape, const Integers& starts
   shape.is_reproducible = shape.is_reproducible && visible_gpus(why_none).front().capability == 90;
   const std::int64_t bytes = std::max(cuda_attention_bytes(shape), portable_attention_bytes(shape, kThreads));
   const auto attention = bench.on.make_attention(shape, {window}, bench.zeros(DType::uint8, bytes));
-  const AttentionCall call{bench.upload(DType::int32, starts), window, bench.values(shape.rows, shape.qkv_width()),
-                           bench.values(shape.rows, shape.query_width()), bench.zeros(kFloat, shape.rows, shape.heads)};
+  const AttentionCall call{
+      bench.upload(DType::int32, starts), window, values_before_nans(bench, shape.rows, shape.qkv_width()),
+      values_before_nans(bench, shape.rows, shape.query_width()), bench.zeros(kFloat, shape.rows, shape.heads)};
   const Tensor d_qkv = bench.values(shape.rows, shape.qkv_width());
   attention->forward(call);
   attention->backward(call, bench.values(shape.rows, shape.query_width()), d_qkv);

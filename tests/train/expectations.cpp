@@ -44,11 +44,23 @@ std::vector<double> series(const std::filesystem::path& run, const std::string& 
   return read_series(run / "metrics.h5", "/train/" + name);
 }
 
-Expectations::Expectations(std::string name, Mode mode) : name_(std::move(name)), mode_(mode) {}
+Expectations::Expectations(std::string name, Mode mode)
+    : name_(std::move(name)),
+      mode_(mode),
+      expected_(read_json_object(golden_dir() / "cases" / name_ /
+                                 (mode == Mode::gpu_bf16 ? "expected_bf16.json" : "expected.json"))) {}
 
-Json Expectations::expected() const {
-  return read_json_object(golden_dir() / "cases" / name_ /
-                          (mode_ == Mode::gpu_bf16 ? "expected_bf16.json" : "expected.json"));
+void Expectations::take_side_of(const std::filesystem::path& run) {
+  const auto card_file = golden_dir() / "cases" / name_ / "expected_bf16_h100.json";
+  if (mode_ != Mode::gpu_bf16 || !exists(card_file)) return;
+  const std::vector<double> norms = series(run, "grad_norm");
+  const auto distance = [&](const Json& record) {
+    double sum = 0;
+    for (std::size_t step = 0; step < norms.size(); ++step)
+      sum += std::abs(norms[step] - record.at("steps").at(step).at("grad_norm").get<double>());
+    return sum;
+  };
+  if (const Json on_card = read_json_object(card_file); distance(on_card) < distance(expected_)) expected_ = on_card;
 }
 
 double Expectations::tolerance(const std::string& kind) const {
@@ -56,17 +68,12 @@ double Expectations::tolerance(const std::string& kind) const {
 }
 
 void Expectations::check_steps(const std::filesystem::path& run) const {
-  const Json steps = expected().at("steps");
+  const Json& steps = expected_.at("steps");
   ASSERT_EQ(series(run, "step").size(), steps.size());
-  // At a kink of its loss, TRL's own result depends on the hardware. Then either of its results will do.
-  const auto card_file = golden_dir() / "cases" / name_ / "expected_bf16_h100.json";
-  const Json on_card = mode_ == Mode::gpu_bf16 && exists(card_file) ? read_json_object(card_file) : Json::object();
   for (const auto& metric : kMetrics) {
     const std::vector<double> got = series(run, metric.first);
     for (std::size_t step = 0; step < steps.size(); ++step) {
-      double wanted = steps[step].at(metric.first);
-      const double other = on_card.contains(metric.first) ? on_card[metric.first][step].get<double>() : wanted;
-      if (std::abs(got[step] - other) < std::abs(got[step] - wanted)) wanted = other;
+      const double wanted = steps[step].at(metric.first);
       EXPECT_NEAR(got[step], wanted, tolerance(metric.second) * scale_of(metric.second, wanted))
           << metric.first << " of step " << step + 1;
     }
@@ -87,7 +94,7 @@ void Expectations::check_steps(const std::filesystem::path& run) const {
 void Expectations::check_pairs(const Outcome& evaluation, const std::string& which) const {
   ASSERT_EQ(evaluation.exit_code, 0) << evaluation.err;
   const std::vector<Json> pairs = evaluation.json_lines();
-  const Json wanted = expected().at(which);
+  const Json& wanted = expected_.at(which);
   for (const std::string side : {"chosen", "rejected"}) {
     ASSERT_EQ(pairs.size(), wanted.at(side).size());
     for (std::size_t i = 0; i < pairs.size(); ++i) {

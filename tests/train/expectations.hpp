@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <filesystem>
+#include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
 
@@ -22,16 +23,19 @@ class Expectations {
  public:
   Expectations(std::string name, Mode mode);
 
+  /// At a kink of its loss, TRL's own result depends on the hardware. Where both are recorded, all later checks are
+  /// against the one whose gradient norms are nearer to those of `run`.
+  void take_side_of(const std::filesystem::path& run);
   void check_steps(const std::filesystem::path& run) const;
   /// `evaluation` is the output of `eval --json`; `which` is "initial_logps" or "final_logps".
   void check_pairs(const Outcome& evaluation, const std::string& which) const;
 
  private:
-  [[nodiscard]] Json expected() const;
   [[nodiscard]] double tolerance(const std::string& kind) const;
 
   std::string name_;
   Mode mode_;
+  Json expected_;
 };
 
 /// `/train/NAME` of a run.
