@@ -62,7 +62,10 @@ class Formulas : public Backend {
   void convert(const Tensor& out, const Tensor& input) override {
     math::with_stored_type(out.type, [&]<typename To>(To) {
       math::with_stored_type(input.type, [&]<typename From>(From) {
-        launcher_.grid("convert", input.rows, input.columns, math::Convert<To, From>{out, input});
+        const math::Convert<To, From> formula{out, input};
+        // A vector has rows of one element, which would not vectorize.
+        if (input.stride == 1 && out.stride == 1) return launcher_.each("convert", input.rows, formula);
+        launcher_.grid("convert", input.rows, input.columns, formula);
       });
     });
   }

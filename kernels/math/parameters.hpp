@@ -15,6 +15,7 @@ struct Convert {
   DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t column) const {
     narrow(out.row<To>(row)[column], widen(input.row<From>(row)[column]));
   }
+  DPO_HOST_DEVICE void operator()(std::int64_t index) const { (*this)(0, index); }
 };
 
 template <typename T>

@@ -1,5 +1,6 @@
 #include "src/model/decoder.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 namespace dpo {
@@ -29,7 +30,8 @@ Decoder::Decoder(Backend& backend, Architecture model, const DecoderBuffers& buf
       buffers_(buffers),
       attention_(backend.make_attention(buffers.shape.attention, model_.windows, buffers.scratch.attention_workspace)),
       inputs_(backend, buffers),
-      head_(backend, model_, buffers) {
+      head_(backend, model_, buffers),
+      paced_{backend.make_event(), backend.make_event(), backend.make_event()} {
   fill_rotary_table(backend, model_.rope_frequencies, model_.rope_amplitude, buffers.scratch.rotary_table);
   fill_rotary_table(backend, model_.second_rope_frequencies, model_.second_rope_amplitude,
                     buffers.scratch.second_rotary_table);
@@ -65,6 +67,7 @@ Tensor Decoder::run(const Wave& wave, const ModelWeights& weights, const Dropout
     for (const Chunk& chunk : wave.chunks) {
       layer.forward(chunk, chunk.tokens_of(input_of(index)), record_of(kept, chunk),
                     chunk.tokens_of(input_of(index + 1)));
+      if (buffers_.shape.shares_driver) pace();
     }
     weights.release(unit);
   }
@@ -112,6 +115,14 @@ void Decoder::backward(const Wave& wave, const ModelWeights& weights, const Drop
 
 Pass Decoder::pass_over(const Wave& wave, const ModelWeights& weights, const Dropout& dropout) const {
   return {backend_, *attention_, model_, buffers_.scratch, wave.tables, weights.adapter(), dropout};
+}
+
+/// Sleeps until the device is only a few chunks behind. A launch that has to wait for a long queue, being full or to
+/// load a kernel, holds up the driver's calls on other threads too.
+void Decoder::pace() {
+  backend_.record(paced_.front(), Stream::compute);
+  std::ranges::rotate(paced_, paced_.begin() + 1);
+  backend_.synchronize(paced_.front());
 }
 
 Decoder::Kept Decoder::kept_by(std::int64_t layer, const Wave& wave) const {

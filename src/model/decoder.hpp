@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 
 #include "kernels/backend.hpp"
@@ -32,6 +33,7 @@ class Decoder {
 
   Tensor run(const Wave& wave, const ModelWeights& weights, const Dropout& dropout, bool for_backward);
   [[nodiscard]] Pass pass_over(const Wave& wave, const ModelWeights& weights, const Dropout& dropout) const;
+  void pace();
   [[nodiscard]] Kept kept_by(std::int64_t layer, const Wave& wave) const;
   [[nodiscard]] LayerRecord record_of(const Kept& kept, const Chunk& chunk) const;
 
@@ -41,6 +43,7 @@ class Decoder {
   std::unique_ptr<Attention> attention_;
   LayerInputs inputs_;
   Head head_;
+  std::array<Event, 3> paced_;
 };
 
 }  // namespace dpo

@@ -30,6 +30,7 @@ struct DecoderShape {
   bool is_lean = false;          ///< those records leave out what no product computes
   bool keeps_head = false;       ///< keeps the logits' gradient, rather than computing the logits again
   bool offloads_inputs = false;
+  bool shares_driver = false;  ///< with the thread of a host update, during the forward passes
 };
 
 /// What a layer computes on its way. With LoRA, the inputs of linear modules hold x A' in their margins.

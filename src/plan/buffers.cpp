@@ -58,7 +58,8 @@ DecoderShape decoder_shape(const Architecture& model, const Job& job, bool train
           .kept_layers = trains ? layout.kept_layers : 0,
           .is_lean = layout.keeps_lean_records,
           .keeps_head = trains && layout.kept_layers > 0,
-          .offloads_inputs = trains && layout.offloads_activations};
+          .offloads_inputs = trains && layout.offloads_activations,
+          .shares_driver = layout.offload_optimizer};
 }
 
 }  // namespace

@@ -5,9 +5,6 @@
 namespace dpo {
 namespace {
 
-/// What the link carries each way while a token goes backward through a weight: 4 operations at 650 TFLOP/s, and
-/// 25 GB/s. Sending more would only queue before the copies that the update needs first.
-constexpr double kLinkBytesPerTokenAndWeight = 1.5e-4;
 constexpr std::int64_t kNegligibleBytes = std::int64_t{4} << 20;
 
 StateStretch state_of(const OptimizerBuffers::Shard& shard, std::int64_t first, std::int64_t count) {
@@ -47,8 +44,8 @@ void HostUpdate::send_ahead(int unit, std::int64_t tokens) {
   Device& device = cluster_.backend;
   const OptimizerBuffers::Shard& shard = buffers_.shards[unit];
   const auto weights = static_cast<double>(shard.masters.rows * buffers_.sharding.ranks);
-  const std::int64_t budget = std::max(
-      kNegligibleBytes, static_cast<std::int64_t>(kLinkBytesPerTokenAndWeight * static_cast<double>(tokens) * weights));
+  std::int64_t budget = std::max(
+      kNegligibleBytes, static_cast<std::int64_t>(kBytesAheadPerToken * static_cast<double>(tokens) * weights));
   const std::vector<Portion> portions = cut_into_portions(shard.masters.rows, true);
   device.record(passed_, Stream::outbound);
   device.wait(Stream::to_host, passed_);
@@ -62,6 +59,7 @@ void HostUpdate::send_ahead(int unit, std::int64_t tokens) {
     ahead.gradients.push_back(room);
   }
   device.record(ahead.downloaded, Stream::to_host);
+  budget -= shard.early_gradients.top(std::ssize(ahead.gradients)).bytes();
 
   ahead.state.clear();
   std::int64_t used = 0;

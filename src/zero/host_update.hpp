@@ -33,6 +33,10 @@ using StretchKernel = std::function<void(Backend&, const Stretch&)>;
 /// once. Clipping keeps either from starting before the last gradient is known, but their inputs can travel earlier.
 class HostUpdate {
  public:
+  /// For each weight, what the link carries both ways while a token goes backward: 44 GB/s for 4 operations at 500
+  /// TFLOP/s. Sending more would only queue before the copies that the update needs first.
+  static constexpr double kBytesAheadPerToken = 3.5e-4;
+
   HostUpdate(const Cluster& cluster, const OptimizerBuffers& buffers, const GradientStore& gradients);
 
   /// Call once the unit's gradient is whole on Stream::outbound. Moves as much of the update's input as the link can

@@ -9,20 +9,19 @@ namespace {
 
 /// Milliseconds of the cores' work, beside which the calls that queue a portion's copies cost little.
 constexpr std::int64_t kCoreElements = std::int64_t{1} << 22;
-/// Of five elements. With fewer the link bounds the update, and with more the host's memory does.
-constexpr std::int64_t kOnCores = 2;
 constexpr std::int64_t kAlignment = 64;
 
 }  // namespace
 
 std::vector<Portion> cut_into_portions(std::int64_t elements, bool relays) {
-  const std::int64_t fifths = relays ? kOnCores : 5;
-  const std::int64_t count = std::max<std::int64_t>(1, ceil_div(elements, kCoreElements * 5 / fifths));
+  const std::int64_t percent = relays ? kPercentOnCores : 100;
+  const std::int64_t most = kCoreElements * 100 / percent / kAlignment * kAlignment;
+  const std::int64_t count = std::max<std::int64_t>(1, ceil_div(elements, most));
   const std::int64_t size = round_up(ceil_div(elements, count), kAlignment);
   std::vector<Portion> portions;
   for (std::int64_t first = 0; first < elements; first += size) {
     const std::int64_t all = std::min(size, elements - first);
-    const std::int64_t on_cores = std::min(all, round_up(ceil_div(all * fifths, 5), kAlignment));
+    const std::int64_t on_cores = std::min(all, round_up(ceil_div(all * percent, 100), kAlignment));
     portions.push_back({first, on_cores, all - on_cores});
   }
   return portions;

@@ -16,6 +16,9 @@ struct OptimizerPlacement {
   bool takes_gradients_early = false;  ///< the host has room for the gradients of the other part
 };
 
+/// Of a relayed update. With less the link bounds it, and with more the host's memory does.
+constexpr std::int64_t kPercentOnCores = 45;
+
 /// Elements of a shard on the host that are rewritten in one turn: the first by the cores, the rest by the device.
 struct Portion {
   std::int64_t first = 0;
