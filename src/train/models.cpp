@@ -50,7 +50,7 @@ Models::Models(const Cluster& cluster, const Job& job, const Buffers& buffers, c
     if (is_synced) load_floats(loader, *buffers.optimizer, &OptimizerBuffers::Shard::average, sources.reference.base);
     optimizer_->publish();
   }
-  cluster.backend.zero(buffers.loading_scratch, Stream::compute);  // masked lanes of attention must meet no NaN
+  cluster.backend.zero(buffers.loading_scratch, Stream::compute);  // the decoders get it as it was allocated
 }
 
 ModelWeights Models::policy() { return ModelWeights(*base_, pointer_to(adapter_), adapter_of(job_.policy)); }
