@@ -20,6 +20,7 @@
 
 cd __WORKING_DIR__ || exit 1
 __SETUP__
+set +eu # whatever the lines above set, this script must outlive an exit code of 75
 
 program=__PROGRAM__
 output_dir=__OUTPUT_DIR__

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "io/files.hpp"
@@ -73,6 +74,28 @@ struct Base {
   WeightSource weights;
 };
 
+void check_adapter_fits(const ModelSpec& base, const FloatTensors& adapter) {
+  std::map<std::string, std::vector<std::int64_t>> shapes;
+  const auto refuse = [&](const std::string& name) {
+    throw InputError(
+        fmt::format("{}: is not the kind of model that the adapter was trained on, as its tensor '{}' does not fit. "
+                    "Name one of the same shape in --model_name_or_path.",
+                    base.folder.string(), name));
+  };
+  for (const auto& unit : list_parameters(base.architecture, base.adapter.value())) {
+    for (const Parameter& parameter : unit) {
+      for (const Piece& piece : parameter.pieces) {
+        if (!adapter.has(piece.name)) refuse(piece.name);
+        shapes[piece.name] = parameter.shape_of(piece);
+        if (!parameter.second_name.empty()) shapes[parameter.second_name] = parameter.shape_of(piece);
+      }
+    }
+  }
+  for (const TensorHeader& header : adapter.headers) {
+    if (shapes[header.name] != header.shape) refuse(header.name);
+  }
+}
+
 /// The model that the adapter was trained on, or the one that the flags ask for in its place.
 Base open_base(const Call& call, const Trained& trained) {
   const Options& flags = call.invocation.options;
@@ -106,6 +129,7 @@ Base open_base(const Call& call, const Trained& trained) {
         "{}: has changed since the adapter was trained. Name the model to merge into in --model_name_or_path.",
         options.model_name_or_path));
   }
+  check_adapter_fits(base.model, trained.weights);
   if (flags.merge && base.model.format != Format::dense) {
     call.say("note: the adapter is merged into the quantized weights that it was trained on, expanded again");
   }

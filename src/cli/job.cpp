@@ -146,11 +146,14 @@ Options run_options(const Invocation& invocation, const Forecast& forecast, std:
   Options options = forecast.resolved_options();
   // The real card decides how much to recompute. The rest of the layout is what the job's memory was asked for.
   options.gradient_checkpointing = invocation.options.gradient_checkpointing;
+  // Written out, it would make a script for another number of GPUs start another run.
+  options.global_batch_size = invocation.options.global_batch_size;
   const std::set<std::string>& given = invocation.given;
   if (!given.contains("template_date")) options.template_date.clear();  // a run keeps the day on which it began
   if (!options.save_minutes) options.save_minutes = kCheckpointMinutes;
-  if (!given.contains("save_total_limit") && !given.contains("save_steps") && !given.contains("save_strategy"))
-    options.save_total_limit = kKeptCheckpoints;
+  const bool wants_own =
+      options.save_strategy != "no" && (given.contains("save_steps") || given.contains("save_strategy"));
+  if (!given.contains("save_total_limit") && !wants_own) options.save_total_limit = kKeptCheckpoints;
   if (deadline > 0 && as_duration(options.max_time).value_or(kLongestJobSeconds) > static_cast<double>(deadline))
     options.max_time = std::to_string(deadline);
   return options;
@@ -176,6 +179,7 @@ Lines plan_lines(const Forecast& forecast) {
   const Assignment& assignment = forecast.assignment();
   Lines lines = lines_of(describe(assignment.plan, assignment.job, assignment.workload, assignment.hardware));
   lines.push_back(fmt::format("      disk: {} a checkpoint", in_units(forecast.checkpoint_bytes())));
+  lines.push_back(fmt::format("      a new run takes {} pairs a step", *assignment.options.global_batch_size));
   return lines;
 }
 
@@ -220,6 +224,13 @@ void job(const Call& call) {
   note_assumptions(call, forecast);
   const bool is_gpu = forecast.assignment().hardware.is_gpu;
   const std::int64_t warning = warning_seconds(call, forecast, limit);
+  const Options run = run_options(call.invocation, forecast, is_slurm ? 0 : limit - warning);
+  if (!run.save_total_limit) {
+    call.say(
+        fmt::format("note: the job also saves every {:g} minutes, and keeps every checkpoint ({} each). To keep fewer, "
+                    "set save_total_limit.",
+                    *run.save_minutes, in_units(forecast.checkpoint_bytes())));
+  }
   fields.insert({
       {"NODES", {std::to_string(*options.nodes)}},
       {"RANKS_PER_NODE", {std::to_string(ranks)}},
@@ -230,7 +241,7 @@ void job(const Call& call) {
       {"MEMORY_GIB", {std::to_string(memory_gib(forecast.assignment()))}},
       {"WARNING_SECONDS", {std::to_string(warning)}},
       {"PLAN", plan_lines(forecast)},
-      {"OPTIONS", flags_of(run_options(call.invocation, forecast, is_slurm ? 0 : limit - warning))},
+      {"OPTIONS", flags_of(run)},
   });
   for (const std::string& line : lines_of(text)) {
     for (const std::string& result : filled(line, fields)) call.print(result);

@@ -185,7 +185,12 @@ void train(const Call& call) {
     const auto settings_in = [&](const fs::path& to) { write_settings(to, assignment, tokenizer, training); };
     Checkpoints checkpoints(cluster, identity, world.max(folder && folder->is_continued() ? 1 : 0) == 1, settings_in,
                             say);
-    world.on_leader([&] { folder->begin(); });
+    world.on_leader([&] {
+      folder->begin();
+      if (folder->replaced().empty()) return;
+      say(fmt::format("warning: overwrite_output_dir removed the earlier run in {}, with its checkpoints ({})",
+                      options.output_dir, folder->replaced()));
+    });
     require_shared_folder(world, options.output_dir);
     Trainer trainer(cluster, assignment, say);
     unsaved.emplace();

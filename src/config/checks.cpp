@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <filesystem>
 #include <initializer_list>
 
 #include "kernels/errors.hpp"
@@ -144,7 +145,11 @@ class Checker {
       if (options_.lengths.empty()) lacks("lengths", "a CSV file of token counts (prompt, chosen, rejected)");
       return;
     }
-    const bool has_own_pairs = command_.command == Command::eval && has_evaluation_set(options_);
+    std::error_code unreadable;
+    // A run's folder lends its pairs.
+    const bool is_run = std::filesystem::exists(options_.model_name_or_path + "/run_state.json", unreadable);
+    const bool has_own_pairs =
+        command_.command == Command::eval && (has_evaluation_set(options_) || (is_run && options_.config.empty()));
     const bool needs_pairs = command_.command != Command::plan && command_.command != Command::download;
     if (needs_pairs && !has_own_pairs && !has_training_set(options_)) {
       lacks("dataset_name", "a file, folder or Hub data set of preference pairs");

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <tuple>
 #include <vector>
 
 #include "src/data/pair_store.hpp"
@@ -206,9 +207,7 @@ class Search {
   const Options& options_;
 };
 
-}  // namespace
-
-Plan make_plan(const Job& job, const Workload& workload, const Hardware& hardware, const Options& options) {
+Plan search_once(const Job& job, const Workload& workload, const Hardware& hardware, const Options& options) {
   Plan plan{Search(job, workload, hardware, options).best()};
   if (job.reference_kind == ReferenceKind::own_copy && plan.main.layout.precomputes_reference) {
     const Job alone = job.reference_alone();
@@ -216,6 +215,27 @@ Plan make_plan(const Job& job, const Workload& workload, const Hardware& hardwar
     // In the policy's chunks it rounds as the policy will, so the first loss is exactly ln 2.
     plan.reference = search.best(plan.main.layout.chunk);
     if (!plan.reference->fits) plan.reference = search.best();
+  }
+  return plan;
+}
+
+auto layout_options(const Options& options) {
+  return std::tuple(options.zero_stage, options.offload_param, options.offload_optimizer, options.activation_offloading,
+                    options.gradient_checkpointing, options.precompute_ref_log_probs);
+}
+
+}  // namespace
+
+Plan make_plan(const Job& job, const Workload& workload, const Hardware& hardware, const Options& options) {
+  Plan plan = search_once(job, workload, hardware, options);
+  // Among near ties, the winner depends on what else was allowed. `run.yaml` allows less, and must give the same plan.
+  for (Options fixed = options; plan.fits();) {
+    const Options next = resolved(fixed, job, plan, hardware);
+    if (layout_options(next) == layout_options(fixed)) break;
+    const Plan again = search_once(job, workload, hardware, next);
+    if (!again.fits()) break;
+    plan = again;
+    fixed = next;
   }
   return plan;
 }

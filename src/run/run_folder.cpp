@@ -30,12 +30,42 @@ constexpr std::string_view kWaysOut = "Choose another output_dir, or set overwri
 /// `run_state.json`. It has its own copy of the options, since people edit `run.yaml` to start the next run.
 struct StoredRun {
   RunIdentity identity;
-  bool is_finished;  ///< and its weights are still there
+  bool is_finished = false;         ///< and its weights are still there
+  bool is_from_checkpoint = false;  ///< the file is lost, and a manifest stands in for it
+  fs::path working_dir;
 };
 
-bool holds_run(const fs::path& folder) {
+std::optional<StoredRun> run_of_checkpoints(const std::vector<fs::path>& folders) {
+  for (const fs::path& folder : folders) {
+    try {
+      return StoredRun{.identity = Checkpoint::open(folder).identity, .is_from_checkpoint = true};
+    } catch (const std::runtime_error&) {
+      continue;  // resuming says what is wrong with it
+    }
+  }
+  return std::nullopt;
+}
+
+bool has_file(const fs::path& folder, std::string_view name) {
   std::error_code unreadable;
-  return !folder.empty() && fs::exists(folder / kRunState, unreadable);
+  return fs::exists(folder / name, unreadable);
+}
+
+bool holds_run(const fs::path& folder) {
+  if (folder.empty() || has_file(folder, kManifest)) return false;
+  if (has_file(folder, kRunState)) return true;
+  // Checkpoints that were copied here do not make someone else's model a run's.
+  return (has_file(folder, kRunYaml) || run_files_in(folder).empty()) && run_of_checkpoints(checkpoints_at(folder));
+}
+
+bool holds_weights(const fs::path& folder) {
+  return std::ranges::any_of(run_files_in(folder),
+                             [](const fs::path& file) { return file.extension() == ".safetensors"; });
+}
+
+[[noreturn]] void refuse_damaged_state(const fs::path& folder) {
+  throw InputError(fmt::format("{}: is damaged or missing, or from another version of dpo_hpc. To train again: {}.",
+                               (folder / kRunState).string(), kWaysOut));
 }
 
 StoredRun read_stored_run(const fs::path& folder) {
@@ -44,23 +74,19 @@ StoredRun read_stored_run(const fs::path& folder) {
     const Json state = read_json_object(file);
     const auto weights = state.at("weights").get<std::vector<std::string>>();
     const auto is_there = [&](const std::string& name) { return fs::exists(folder / name); };
-    return {read_identity(state, file), state.at("finished").get<bool>() && std::ranges::all_of(weights, is_there)};
+    return {.identity = read_identity(state, file),
+            .is_finished = state.at("finished").get<bool>() && std::ranges::all_of(weights, is_there),
+            .working_dir = state.value("working_dir", "")};
   } catch (const std::exception&) {
-    throw InputError(fmt::format("{}: is damaged, or from another version of dpo_hpc. To train again: {}.",
-                                 file.string(), kWaysOut));
+    if (const std::optional<StoredRun> recovered = run_of_checkpoints(checkpoints_at(folder))) return *recovered;
+    refuse_damaged_state(folder);
   }
 }
 
 /// The run that these options would continue, as far as can be told before anything is checked.
 std::optional<StoredRun> earlier_run(const Options& options) {
   const std::string named = named_checkpoint(options);
-  for (const fs::path& folder : named.empty() ? std::vector<fs::path>() : checkpoints_at(named)) {
-    try {
-      return StoredRun{Checkpoint::open(folder).identity, false};
-    } catch (const std::runtime_error&) {
-      continue;  // resuming says what is wrong with it
-    }
-  }
+  if (auto run = named.empty() ? std::nullopt : run_of_checkpoints(checkpoints_at(named))) return run;
   if (!holds_run(options.output_dir)) return std::nullopt;
   try {
     return read_stored_run(options.output_dir);
@@ -82,23 +108,30 @@ void require_writable(const fs::path& folder) {
   }
 }
 
-void refuse_own_inputs(const Options& options, const fs::path& folder) {
-  std::vector<fs::path> replaced = run_files_in(folder);
-  replaced.push_back(folder);
-  for (const std::int64_t step : checkpoint_steps(folder)) replaced.push_back(checkpoint_folder(folder, step));
+/// Calls visit(name, value) for each option that can name a file or folder that a run reads.
+template <typename AnyOptions, typename Visit>
+void for_each_input(AnyOptions& options, const Visit& visit) {
   for (const OptionGroup& group : option_groups()) {
     for (const OptionSpec& spec : group.options) {
       const auto* member = std::get_if<std::string Options::*>(&spec.member);
       if (!spec.is_path || member == nullptr || spec.name == "output_dir" || spec.name == "cache_dir") continue;
-      const std::string& input = options.**member;
-      std::error_code absent;
-      if (spec.name == "chat_template" && !fs::is_regular_file(input, absent)) continue;  // a built-in's name
-      const auto is_input = [&](const fs::path& path) { return fs::equivalent(path, input, absent); };
-      if (std::none_of(replaced.begin(), replaced.end(), is_input)) continue;
-      throw InputError(fmt::format("{}: is this run's {}, and the run would write over it. Choose another output_dir.",
-                                   input, spec.name));
+      visit(spec.name, options.**member);
     }
   }
+}
+
+void refuse_own_inputs(const Options& options, const fs::path& folder) {
+  std::vector<fs::path> replaced = run_files_in(folder);
+  replaced.push_back(folder);
+  for (const std::int64_t step : checkpoint_steps(folder)) replaced.push_back(checkpoint_folder(folder, step));
+  for_each_input(options, [&](std::string_view name, const std::string& input) {
+    std::error_code absent;
+    if (name == "chat_template" && !fs::is_regular_file(input, absent)) return;  // a built-in's name
+    const auto is_input = [&](const fs::path& path) { return fs::equivalent(path, input, absent); };
+    if (std::none_of(replaced.begin(), replaced.end(), is_input)) return;
+    throw InputError(
+        fmt::format("{}: is this run's {}, and the run would write over it. Choose another output_dir.", input, name));
+  });
 }
 
 /// For a folder that holds no run.
@@ -127,7 +160,7 @@ RunFolder::RunFolder(RunIdentity identity)
 
 RunFolder::~RunFolder() = default;
 
-RunFolder::Holds RunFolder::inspect() const {
+RunFolder::Holds RunFolder::inspect() {
   const Options& options = identity_.options;
   refuse_own_inputs(options, path_);
   if (!holds_run(path_)) {
@@ -138,12 +171,16 @@ RunFolder::Holds RunFolder::inspect() const {
     const StoredRun stored = read_stored_run(path_);
     const std::vector<std::string> changes = differences(stored.identity, identity_);
     if (!changes.empty()) {
-      throw InputError(fmt::format("{}: holds another run ({}). {} to replace it.", path_.string(),
-                                   fmt::join(changes, "; "), kWaysOut));
+      replaced_ = fmt::format("{}", fmt::join(changes, "; "));
+      throw InputError(
+          fmt::format("{}: holds another run ({}). {} to replace it.", path_.string(), replaced_, kWaysOut));
     }
+    // They may be the result, which going on would remove.
+    if (stored.is_from_checkpoint && holds_weights(path_) && !options.overwrite_output_dir) refuse_damaged_state(path_);
     return stored.is_finished ? Holds::this_run_finished : Holds::this_run;
   } catch (const InputError&) {
     if (!options.overwrite_output_dir) throw;
+    if (replaced_.empty()) replaced_ = fmt::format("its {} is damaged", kRunState);
     return Holds::nothing_of_this_run;
   }
 }
@@ -190,7 +227,7 @@ void RunFolder::write_state(bool finished) const {
   for (const fs::path& file : run_files_in(path_)) {
     if (finished && file.extension() == ".safetensors") weights.push_back(file.filename().string());
   }
-  Json state = {{"finished", finished}, {"weights", weights}};
+  Json state = {{"finished", finished}, {"weights", weights}, {"working_dir", fs::current_path().string()}};
   add_identity(state, identity_);
   write_durably(path_ / kRunState, state.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
 }
@@ -198,6 +235,24 @@ void RunFolder::write_state(bool finished) const {
 std::optional<Options> options_of_run(const fs::path& folder) {
   if (!holds_run(folder)) return std::nullopt;
   return read_stored_run(folder).identity.options;
+}
+
+void anchor_to_run(Options& options, const fs::path& folder, const std::set<std::string>& given) {
+  const fs::path working_dir = read_stored_run(folder).working_dir;
+  std::error_code absent;
+  if (fs::equivalent(working_dir, ".", absent)) return;
+  for_each_input(options, [&](std::string_view name, std::string& path) {
+    if (!given.contains(std::string(name)) && !path.empty() && has_file(working_dir, path)) path = working_dir / path;
+  });
+}
+
+void refuse_as_model(const fs::path& folder) {
+  const bool has_settings = has_file(folder, "config.json") || has_file(folder, "adapter_config.json");
+  const bool is_checkpoint = has_file(folder, kManifest) && run_of_checkpoints({folder});
+  if (is_checkpoint ? holds_weights(folder) : has_settings || !holds_run(folder)) return;
+  throw InputError(fmt::format("{}: is {}, and no model yet. {} with dpo_hpc export, and name that folder.",
+                               folder.string(), is_checkpoint ? "a checkpoint" : "a run that has not finished",
+                               is_checkpoint ? "Write it out" : "Finish it, or write its newest checkpoint out"));
 }
 
 std::optional<RunIdentity> finished_run(const fs::path& folder) {

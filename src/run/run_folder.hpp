@@ -26,6 +26,8 @@ class RunFolder {
   [[nodiscard]] bool finished() const { return holds_ == Holds::this_run_finished; }
   /// Whether it has begun here, so that the checkpoints in the folder are its own.
   [[nodiscard]] bool is_continued() const { return holds_ == Holds::this_run; }
+  /// Why the run that is here is not this one, if `overwrite_output_dir` is to replace it; else empty.
+  [[nodiscard]] const std::string& replaced() const { return replaced_; }
   /// Makes the folder, claims it until this object ends, removes an earlier run's files and writes `run.yaml`. A run
   /// that is continued keeps its checkpoints and metrics. Throws InputError if a live job has claimed it.
   void begin();
@@ -36,17 +38,24 @@ class RunFolder {
  private:
   enum class Holds : std::uint8_t { nothing_of_this_run, this_run, this_run_finished };
 
-  [[nodiscard]] Holds inspect() const;
+  [[nodiscard]] Holds inspect();
   void write_state(bool finished) const;
 
   RunIdentity identity_;
   std::filesystem::path path_;
+  std::string replaced_;
   Holds holds_;
   std::unique_ptr<FolderClaim> claim_;
 };
 
 /// The options of the run in `folder`; empty if it is not a run folder.
 std::optional<Options> options_of_run(const std::filesystem::path& folder);
+
+/// Makes the relative paths of the run in `folder` lead to its inputs from here too. Those in `given` are the user's.
+void anchor_to_run(Options& options, const std::filesystem::path& folder, const std::set<std::string>& given);
+
+/// Throws InputError if `folder` is a checkpoint or an unfinished run, neither of which loads as a model.
+void refuse_as_model(const std::filesystem::path& folder);
 
 /// The run whose result is in `folder`; empty if there is none.
 std::optional<RunIdentity> finished_run(const std::filesystem::path& folder);

@@ -10,6 +10,7 @@
 #include "kernels/errors.hpp"
 #include "src/model/parameters.hpp"
 #include "src/run/run_files.hpp"
+#include "src/run/run_folder.hpp"
 
 namespace dpo {
 namespace {
@@ -101,7 +102,10 @@ fs::path Setup::folder_of(const std::string& name, bool with_weights) const {
 
 fs::path Setup::folder_of(const std::string& name, const std::string& revision, bool with_weights) const {
   std::string folder;
-  world_.on_leader([&] { folder = resolve_model({name, revision, options_.cache_dir, with_weights}); });
+  world_.on_leader([&] {
+    if (with_weights) refuse_as_model(name);
+    folder = resolve_model({name, revision, options_.cache_dir, with_weights});
+  });
   world_.broadcast(folder);
   return folder;
 }

@@ -123,8 +123,11 @@ class Checker {
   }
 
   [[noreturn]] void refuse(const std::string& name, const std::string& cause) const {
-    throw InputError(fmt::format("{}: tensor '{}' {}. Use weights and a configuration that belong together.",
-                                 files_.file_of(name).string(), name, cause));
+    const bool is_beside_adapter = name.starts_with("base_model.model.") && name.find(".lora_") == std::string::npos;
+    const char* remedy = is_beside_adapter ? "If the adapter added tokens or saved its embeddings, merge it into its "
+                                             "base with PEFT's merge_and_unload, and train the result"
+                                           : "Use weights and a configuration that belong together";
+    throw InputError(fmt::format("{}: tensor '{}' {}. {}.", files_.file_of(name).string(), name, cause, remedy));
   }
 
   const TensorFiles& files_;

@@ -99,6 +99,13 @@ TEST_P(JobScript, AsksForWhatThePlanNeeds) {
   EXPECT_GT(memory(write_script({"--offload_optimizer"})), memory(lora) + 45);  // each node holds half of those
 }
 
+TEST_P(JobScript, LeavesTheBatchToTheRunAndBoundsItsOwnCheckpoints) {
+  const Outcome job = write_script({"--save_strategy", "no"});
+  expect_in(job.out, {"--save_total_limit=2\n", "a new run takes 128 pairs a step"});
+  EXPECT_EQ(job.out.find("--global_batch_size"), std::string::npos);
+  expect_in(write_script({"--save_steps", "100"}).err, {"keeps every checkpoint"});
+}
+
 TEST_P(JobScript, HandsOverEveryOptionAsItWasGiven) {
   const std::string text = "--" + std::string(kAwkward);
   const fs::path config = scratch_.write("run.yaml", R"(
@@ -139,7 +146,8 @@ global_batch_size: 64
 }
 
 TEST_P(JobScript, GoesBackInTheQueueOnlyAfterSavedProgress) {
-  ASSERT_EQ(write_script({"--output_dir", "my run"}).exit_code, 0);
+  ASSERT_EQ(write_script({"--output_dir", "my run", "--setup", scratch_.write("setup", "set -euo pipefail")}).exit_code,
+            0);
   struct Try {
     std::string behaviour;
     int exit_code;

@@ -111,6 +111,42 @@ TEST_F(Checkpoints, WhatChangedIsRefusedByName) {
   EXPECT_EQ(checkpoints_in(run_), Steps{2});
 }
 
+TEST_F(Checkpoints, OutliveTheRunsStateAndAreReplacedAloud) {
+  const Words overwrite = {"--overwrite_output_dir"};
+  ASSERT_TRUE(ended(train("full-llama", stop_after(2)), 75));
+  fs::resize_file(run_ / "run_state.json", 100);
+  ASSERT_TRUE(ended(train("full-llama", overwrite + stop_after(1)), 75, "resumed after step 2"));
+
+  fs::create_directory(other_);
+  fs::copy(run_ / "checkpoint-3", other_ / "checkpoint-3", fs::copy_options::recursive);
+  ASSERT_TRUE(ended(train_other("full-llama", {}), 0, "resumed after step 3"));
+  Expectations("full-llama", Mode::cpu).check_steps(other_);
+  fs::resize_file(other_ / "run_state.json", 100);
+  EXPECT_TRUE(ended(train_other("full-llama", {}), 2, "is damaged"));
+  EXPECT_TRUE(fs::exists(other_ / "model.safetensors"));
+
+  EXPECT_TRUE(ended(train("full-llama", overwrite + stop_after(1) + Words{"--beta", "0.2"}), 75,
+                    "with its checkpoints (beta: 0.1 -> 0.2)"));
+}
+
+TEST_F(Checkpoints, EvalTakesAFinishedRunFromAnywhere) {
+  const auto evaluate = [&](const fs::path& model, const fs::path& from) {
+    return run_program({"eval", "--json", "--device", "cpu", "--model_name_or_path", model}, 1, from);
+  };
+  ASSERT_TRUE(ended(train("lora-all", stop_after(2)), 75));
+  EXPECT_TRUE(ended(evaluate(run_, golden_dir()), 2, "has not finished"));
+  EXPECT_TRUE(ended(train_other("full-llama", {"--model_name_or_path", run_ / "checkpoint-2"}), 2, "dpo_hpc export"));
+  ASSERT_TRUE(ended(train("lora-all", {}), 0));
+  Expectations("lora-all", Mode::cpu).check_pairs(evaluate("run", scratch_.path()), "final_logps");
+}
+
+TEST_F(Checkpoints, AnAdapterIsNotMergedIntoAnotherShape) {
+  ASSERT_TRUE(ended(train("lora-all", {"--max_steps", "1"}), 0));
+  const Outcome merging = export_from(run_, {"--merge", "--model_name_or_path", golden_dir() / "models/gemma3"});
+  EXPECT_TRUE(ended(merging, 2, "does not fit"));
+  EXPECT_FALSE(fs::exists(exported_));
+}
+
 TEST_F(Checkpoints, DamagedOnesArePassedOver) {
   ASSERT_TRUE(ended(train_other("lora-qv", {}), 0));
   ASSERT_TRUE(ended(train("lora-qv", Words{"--save_steps", "1"} + stop_after(5)), 75));

@@ -247,6 +247,24 @@ TEST(Plan, ARefusalComesFirstAndItsAdviceFits) {
   EXPECT_EQ(advised.exit_code, 0) << advised.err;
 }
 
+TEST(Plan, IsTheSameFromItsResolvedOptions) {
+  const Scratch scratch;
+  scratch.write("config.json", R"({"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192,
+    "num_hidden_layers": 24, "num_attention_heads": 32, "vocab_size": 49152, "tie_word_embeddings": true})");
+  for (int gib = 16; gib <= 64; gib += 8) {
+    const Words asked =
+        Words{"plan", "--model_name_or_path", scratch.path(), "--max_length", "2048"} +
+        Words{"--global_batch_size", "64", "--gpus_per_node", "2", "--gpu_memory_gib", std::to_string(gib)};
+    const Json options = run_program(asked + Words{"--json"}, 1, scratch.path()).json_lines().at(0).at("options");
+    Words fixed = asked;
+    for (const std::string name : {"zero_stage", "offload_param", "offload_optimizer", "activation_offloading",
+                                   "gradient_checkpointing", "precompute_ref_log_probs"}) {
+      if (!options.at(name).is_string()) fixed.push_back("--" + name + "=" + options.at(name).dump());
+    }
+    EXPECT_EQ(run_program(fixed, 1, scratch.path()).out, run_program(asked, 1, scratch.path()).out);
+  }
+}
+
 TEST(Plan, AnswersForHardwareThatIsNotHere) {
   const Scratch scratch;
   scratch.write("config.json",
