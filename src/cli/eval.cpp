@@ -36,6 +36,7 @@ Options with_defaults_of_run(const Call& call) {
   options.offload_param = given.offload_param;
   options.precompute_ref_log_probs = given.precompute_ref_log_probs;
   options.json = given.json;
+  enter_working_dir_of(given.model_name_or_path, options, call.invocation.given);
   return options;
 }
 
@@ -75,14 +76,12 @@ void print_results(const Call& call, std::span<const PairResult> results, const 
 
 void eval(const Call& call) {
   const World& world = call.world;
-  const std::string& model = call.invocation.options.model_name_or_path;
-  refuse_as_model(model);
-  std::optional<Options> run = options_of_run(model);
+  refuse_as_model(call.invocation.options.model_name_or_path);
+  std::optional<Options> run = options_of_run(call.invocation.options.model_name_or_path);
   Options options = run ? with_defaults_of_run(call) : call.invocation.options;
+  const std::string& model = options.model_name_or_path;
   options.ld_alpha.reset();  // it shapes the loss; the log-probabilities that are printed are plain sums
   if (run) {
-    anchor_to_run(*run, model, {});
-    anchor_to_run(options, model, call.invocation.given);
     run->bf16 = options.bf16;
     run->dtype = options.dtype;
     if (!options.tokenizer_name_or_path.empty()) run->tokenizer_name_or_path = options.tokenizer_name_or_path;

@@ -41,6 +41,7 @@ Trained open_trained(const Call& call, const fs::path& run, Backend& host) {
             weights_of(is_adapter ? TensorFiles::open_adapter(trained_adapter_in(run)) : TensorFiles::open_model(run),
                        host)};
   }
+  refuse_unrecorded_result(run);
   const auto whole = first_whole(call.world, checkpoints_at(run), false, [&](auto line) { call.say(line); });
   if (whole) return {whole->folder, whole->identity, weights_of(*whole)};
   throw InputError(fmt::format(

@@ -121,7 +121,13 @@ std::int64_t Forecast::result_bytes() const {
 
 std::int64_t Forecast::checkpoints_kept() const {
   const Options& options = assignment_.options;
-  const std::int64_t saves = std::max<std::int64_t>(1, Schedule(options, pair_count_.value_or(1)).saves());
+  const Schedule schedule(options, pair_count_.value_or(1));
+  const auto steps = static_cast<double>(schedule.total_steps());
+  const double minutes = steps * assignment_.plan.main.step_seconds / 60;
+  const auto by_time =
+      static_cast<std::int64_t>(options.save_minutes ? std::min(steps, minutes / *options.save_minutes) : 0);
+  const std::int64_t saves =
+      std::clamp<std::int64_t>(schedule.saves() + by_time, 1, std::max<std::int64_t>(1, schedule.total_steps()));
   const std::int64_t limit = options.save_total_limit.value_or(0);
   return limit > 0 ? std::min(saves, limit + 1) : saves;  // an old one goes only once the new one is whole
 }

@@ -146,8 +146,11 @@ class Checker {
       return;
     }
     std::error_code unreadable;
-    // A run's folder lends its pairs.
-    const bool is_run = std::filesystem::exists(options_.model_name_or_path + "/run_state.json", unreadable);
+    const auto has = [&](const char* file) {
+      return std::filesystem::exists(options_.model_name_or_path + file, unreadable);
+    };
+    // A run's folder lends its pairs, and a checkpoint gets a refusal of its own.
+    const bool is_run = has("/run_state.json") || has("/manifest.json");
     const bool has_own_pairs =
         command_.command == Command::eval && (has_evaluation_set(options_) || (is_run && options_.config.empty()));
     const bool needs_pairs = command_.command != Command::plan && command_.command != Command::download;

@@ -121,19 +121,28 @@ class Adviser {
       smaller.reference.format = Format::nf4;
       if (options_.ref_quantization != "same") changes.emplace_back("ref_quantization: same");
     }
-    if (job_.trains_all()) {
-      changes.insert(changes.begin(), "use_peft: true");
-      Words ignored;
-      smaller.policy.adapter = Adapter{options_.lora_r};
-      smaller.policy.adapter->targets = match_targets(job_.policy.architecture, options_.lora_target_modules, ignored);
-    }
-    const std::string remedy = fmt::format("as QLoRA, with {}", fmt::join(changes, " and "));
-    if (make_plan(smaller, workload_, hardware_, options_).fits()) return remedy;
-    const auto layout = Adviser(smaller, workload_, hardware_, options_).other_layout();
-    return layout ? std::optional(remedy + ", and " + *layout) : std::nullopt;
+    if (job_.trains_all()) changes.insert(changes.begin(), "use_peft: true");
+    const auto as_qlora =
+        if_fitting(with_adapter(smaller), fmt::format("as QLoRA, with {}", fmt::join(changes, " and ")));
+    // Weights that stream from the host need no room to be expanded in if they are dense.
+    return as_qlora || !job_.trains_all() ? as_qlora : if_fitting(with_adapter(job_), "with use_peft: true");
   }
 
  private:
+  [[nodiscard]] Job with_adapter(Job job) const {
+    if (!job.trains_all()) return job;
+    Words ignored;
+    job.policy.adapter = Adapter{options_.lora_r};
+    job.policy.adapter->targets = match_targets(job.policy.architecture, options_.lora_target_modules, ignored);
+    return job;
+  }
+
+  [[nodiscard]] std::optional<std::string> if_fitting(const Job& job, const std::string& remedy) const {
+    if (make_plan(job, workload_, hardware_, options_).fits()) return remedy;
+    const auto layout = Adviser(job, workload_, hardware_, options_).other_layout();
+    return layout ? std::optional(remedy + ", and " + *layout) : std::nullopt;
+  }
+
   const Job& job_;
   const Workload& workload_;
   const Hardware& hardware_;

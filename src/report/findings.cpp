@@ -292,7 +292,9 @@ std::vector<double> seconds_by_rank(const RunLog& run, std::string_view part) {
     column.clear();
     // The first step builds plans and opens connections.
     for (std::size_t span = table.steps.size() > 1 ? 1 : 0; span < table.steps.size(); ++span) {
-      column.push_back(table.cells[span * table.ranks + rank]);
+      // Before or after a resume on fewer ranks, each had more to do.
+      const bool has_all_ranks = !std::isnan(table.cells[(span + 1) * table.ranks - 1]);
+      if (has_all_ranks) column.push_back(table.cells[span * table.ranks + rank]);
     }
     seconds.push_back(mean(column));
   }

@@ -160,15 +160,15 @@ void read_metrics(RunLog& run, const fs::path& path) {
 }
 
 void read_worst_pairs(RunLog& run, const fs::path& path) {
-  const Json file = read_json_object(path);
   try {
+    const Json file = read_json_object(path);
     run.data_files = file.at("files").get<std::vector<std::string>>();
     run.median_margin = file.at("median_margin");
     for (const Json& pair : file.at("pairs")) {
       run.worst_pairs.push_back({pair.at("file"), pair.at("line"), pair.at("visits"), pair.at("margin"),
                                  pair.at("prompt"), pair.at("chosen"), pair.at("rejected")});
     }
-  } catch (const Json::exception&) {
+  } catch (const std::exception&) {
     throw InputError(fmt::format("{}: is damaged. Remove it to report without the pairs' text.", path.string()));
   }
 }

@@ -55,7 +55,8 @@ bool holds_run(const fs::path& folder) {
   if (folder.empty() || has_file(folder, kManifest)) return false;
   if (has_file(folder, kRunState)) return true;
   // Checkpoints that were copied here do not make someone else's model a run's.
-  return (has_file(folder, kRunYaml) || run_files_in(folder).empty()) && run_of_checkpoints(checkpoints_at(folder));
+  return (has_file(folder, kRunYaml) || has_file(folder, kMetricsFile) || run_files_in(folder).empty()) &&
+         run_of_checkpoints(checkpoints_at(folder));
 }
 
 bool holds_weights(const fs::path& folder) {
@@ -237,13 +238,29 @@ std::optional<Options> options_of_run(const fs::path& folder) {
   return read_stored_run(folder).identity.options;
 }
 
-void anchor_to_run(Options& options, const fs::path& folder, const std::set<std::string>& given) {
-  const fs::path working_dir = read_stored_run(folder).working_dir;
+void enter_working_dir_of(const fs::path& run, Options& options, const std::set<std::string>& given) {
+  const StoredRun stored = read_stored_run(run);
+  const fs::path output_dir = stored.identity.options.output_dir;
   std::error_code absent;
-  if (fs::equivalent(working_dir, ".", absent)) return;
+  // A project that was moved or copied whole has its own inputs.
+  const bool is_at_home = output_dir.is_relative() && fs::equivalent(output_dir, run, absent);
+  const bool has_lists = given.contains("data_files") || given.contains("datasets") ||
+                         given.contains("eval_datasets") || given.contains("dataset_dir");
+  if (is_at_home || has_lists || !fs::is_directory(stored.working_dir, absent)) return;
   for_each_input(options, [&](std::string_view name, std::string& path) {
-    if (!given.contains(std::string(name)) && !path.empty() && has_file(working_dir, path)) path = working_dir / path;
+    const bool is_local = fs::exists(path, absent) || path.find_first_of("*?[") != std::string::npos;
+    if (is_local && given.contains(std::string(name))) path = fs::absolute(path);
   });
+  if (given.contains("cache_dir") && !options.cache_dir.empty()) options.cache_dir = fs::absolute(options.cache_dir);
+  fs::current_path(stored.working_dir);
+}
+
+void refuse_unrecorded_result(const fs::path& folder) {
+  if (!holds_run(folder) || !read_stored_run(folder).is_from_checkpoint || !holds_weights(folder)) return;
+  throw InputError(
+      fmt::format("{}: is damaged or missing, so the weights beside it may be newer or better than any checkpoint. Use "
+                  "them as they are, or name a checkpoint-N.",
+                  (folder / kRunState).string()));
 }
 
 void refuse_as_model(const fs::path& folder) {

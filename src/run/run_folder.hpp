@@ -51,8 +51,12 @@ class RunFolder {
 /// The options of the run in `folder`; empty if it is not a run folder.
 std::optional<Options> options_of_run(const std::filesystem::path& folder);
 
-/// Makes the relative paths of the run in `folder` lead to its inputs from here too. Those in `given` are the user's.
-void anchor_to_run(Options& options, const std::filesystem::path& folder, const std::set<std::string>& given);
+/// Moves this process to where the run's relative paths start, having made absolute those that were `given`.
+/// It stays if lists of data were given, whose paths start here.
+void enter_working_dir_of(const std::filesystem::path& run, Options& options, const std::set<std::string>& given);
+
+/// Throws InputError if `folder` has weights and checkpoints, but no record of whether the run finished.
+void refuse_unrecorded_result(const std::filesystem::path& folder);
 
 /// Throws InputError if `folder` is a checkpoint or an unfinished run, neither of which loads as a model.
 void refuse_as_model(const std::filesystem::path& folder);

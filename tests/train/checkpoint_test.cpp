@@ -123,6 +123,7 @@ TEST_F(Checkpoints, OutliveTheRunsStateAndAreReplacedAloud) {
   Expectations("full-llama", Mode::cpu).check_steps(other_);
   fs::resize_file(other_ / "run_state.json", 100);
   EXPECT_TRUE(ended(train_other("full-llama", {}), 2, "is damaged"));
+  EXPECT_TRUE(ended(export_from(other_), 2, "name a checkpoint-N"));
   EXPECT_TRUE(fs::exists(other_ / "model.safetensors"));
 
   EXPECT_TRUE(ended(train("full-llama", overwrite + stop_after(1) + Words{"--beta", "0.2"}), 75,
@@ -137,6 +138,9 @@ TEST_F(Checkpoints, EvalTakesAFinishedRunFromAnywhere) {
   EXPECT_TRUE(ended(evaluate(run_, golden_dir()), 2, "has not finished"));
   EXPECT_TRUE(ended(train_other("full-llama", {"--model_name_or_path", run_ / "checkpoint-2"}), 2, "dpo_hpc export"));
   ASSERT_TRUE(ended(train("lora-all", {}), 0));
+  fs::create_directory(scratch_ / "data");
+  for (const auto& file : fs::directory_iterator(golden_dir() / "data"))
+    scratch_.write("data/" + file.path().filename().string(), "another project's");
   Expectations("lora-all", Mode::cpu).check_pairs(evaluate("run", scratch_.path()), "final_logps");
 }
 
