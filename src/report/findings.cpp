@@ -287,14 +287,16 @@ std::vector<double> seconds_by_rank(const RunLog& run, std::string_view part) {
   const auto found = run.ranks.find(part);
   if (found == run.ranks.end()) return {};
   const RankTable& table = found->second;
+  std::vector<std::size_t> ranks_in_span(table.steps.size());
+  for (std::size_t cell = 0; cell < table.cells.size(); ++cell)
+    ranks_in_span[cell / table.ranks] += std::isnan(table.cells[cell]) ? 0 : 1;
   std::vector<double> seconds, column;
   for (std::size_t rank = 0; rank < table.ranks; ++rank) {
     column.clear();
     // The first step builds plans and opens connections.
     for (std::size_t span = table.steps.size() > 1 ? 1 : 0; span < table.steps.size(); ++span) {
-      // Before or after a resume on fewer ranks, each had more to do.
-      const bool has_all_ranks = !std::isnan(table.cells[(span + 1) * table.ranks - 1]);
-      if (has_all_ranks) column.push_back(table.cells[span * table.ranks + rank]);
+      // Before a resume on another number of ranks, each had another share.
+      if (ranks_in_span[span] == ranks_in_span.back()) column.push_back(table.cells[span * table.ranks + rank]);
     }
     seconds.push_back(mean(column));
   }
