@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <boost/algorithm/string/predicate.hpp>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -104,16 +105,6 @@ bool is_padded(std::string_view header, std::string_view rows, char delimiter) {
   return style.first && !header.starts_with(' ') && spacing(rows, delimiter, " \"\r\n") == style;
 }
 
-/// How a list or one message starts, once spaces are gone and either quote is written as '.
-bool starts_as_messages(std::string_view cell) {
-  std::string start(cell.substr(0, 40));
-  std::erase_if(start, [](char byte) { return byte == ' ' || byte == '\n' || byte == '['; });
-  std::ranges::replace(start, '"', '\'');
-  const bool has_role = cell.find("role") != std::string_view::npos || cell.find("from") != std::string_view::npos;
-  return has_role && std::ranges::any_of(std::array{"{'role':", "{'content':", "{'from':", "{'value':"},
-                                         [&](const char* key) { return start.starts_with(key); });
-}
-
 class CsvRows final : public DataTable {
  public:
   CsvRows(TextInput input, const HeaderTest& is_header)
@@ -135,8 +126,13 @@ class CsvRows final : public DataTable {
       const std::int64_t line = input_.line() + 1;
       const std::optional<Cells> cells = read_cells(line);
       if (!cells) return std::nullopt;
-      if (*cells == header_.names) {
+      const auto is_alike = [](const std::string& a, const std::string& b) { return boost::iequals(a, b); };
+      if (std::ranges::equal(*cells, header_.names, is_alike)) {
         ++repeated_headers_;
+      } else if (std::ranges::is_permutation(*cells, header_.names, is_alike)) {
+        refuse(
+            line,
+            "the header comes again with its columns in another order. Put the rows below it in a file of their own.");
       } else if (filled(*cells) > 0) {
         return Record{{line}, as_json(*cells, line)};
       }
@@ -266,3 +262,17 @@ std::unique_ptr<DataTable> open_csv(TextInput input, const HeaderTest& is_header
 }
 
 }  // namespace dpo::tables
+
+namespace dpo {
+
+/// How a list or one message starts, once spaces are gone and either quote is written as '.
+bool starts_as_messages(std::string_view cell) {
+  std::string start(cell.substr(0, 40));
+  std::erase_if(start, [](char byte) { return byte == ' ' || byte == '\n' || byte == '['; });
+  std::ranges::replace(start, '"', '\'');
+  const bool has_role = cell.find("role") != std::string_view::npos || cell.find("from") != std::string_view::npos;
+  return has_role && std::ranges::any_of(std::array{"{'role':", "{'content':", "{'from':", "{'value':"},
+                                         [&](const char* key) { return start.starts_with(key); });
+}
+
+}  // namespace dpo

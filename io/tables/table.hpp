@@ -52,6 +52,9 @@ using HeaderTest = std::function<bool(std::span<const std::string> cells)>;
 /// Opens JSON Lines, JSON, CSV or TSV, any of them in gzip, Parquet or Arrow. The first bytes tell which.
 std::unique_ptr<DataTable> open_table(const std::filesystem::path& file, const HeaderTest& is_header);
 
+/// Whether a string spells a message or a list of them, in JSON or as Python prints it.
+bool starts_as_messages(std::string_view cell);
+
 /// The JSON object in `text`. Python's NaN reads as null. An InputError gives the cause and the remedy, not the place.
 Json parse_record(std::string_view text);
 

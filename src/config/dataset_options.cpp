@@ -207,6 +207,7 @@ std::vector<OptionSpec> dataset_options() {
       {.name = "data_files",
        .member = &Options::data_files,
        .help = "Read only these files or globs, inside dataset_name if that is set. test=FILE puts one in a split.",
+       .needs = {"a dataset_name that is no file", [](const Options& o) { return !names_files(o.dataset_name); }},
        .is_path = true},
       {.name = "dataset_train_split",
        .member = &Options::dataset_train_split,

@@ -72,11 +72,26 @@ std::vector<std::string> respelt(std::span<const char* const> arguments) {
   throw InputError(fmt::format("{}: {} belongs to no option. {}", kCommandLine, in_quotes(word), remedy));
 }
 
+/// A flag that lost a hyphen, or gained a typeset dash or a space, would pass for a value of the flag before it.
+void refuse_mistyped_flag(std::string_view word) {
+  constexpr std::string_view kDashBytes = "-\xE2\x80\x93\x94";  // also the en and em dashes
+  word = trimmed(word);
+  const std::size_t start = word.find_first_not_of(kDashBytes);
+  if (start == 0 || start == std::string_view::npos) return;
+  const std::string name = canonical_name(std::string(word.substr(start, word.find('=') - start)));
+  if (find_option(name) == nullptr) return;
+  throw InputError(fmt::format("{}: {} is no flag. Write --{}, with two hyphens and no space before them.",
+                               kCommandLine, in_quotes(word), name));
+}
+
 Setting setting_of(const po::option& flag) {
   Setting setting{flag.string_key, std::string(kCommandLine), flag.value};
   if (flag.unregistered) refuse_unknown(setting);
-  if (!setting.items.empty()) return setting;
   const OptionSpec* spec = find_option(setting.name);
+  for (const std::string& word : setting.items) {
+    if (spec == nullptr || (is_list(*spec) && setting.name != "directives")) refuse_mistyped_flag(word);
+  }
+  if (!setting.items.empty()) return setting;
   if (spec != nullptr ? !is_switch(*spec) : setting.name == "config") {
     throw InputError(fmt::format("{}: --{} has no value. Give it {}.", kCommandLine, setting.name,
                                  spec != nullptr ? accepted_values(*spec) : "a YAML file"));

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "kernels/errors.hpp"
+#include "src/config/option_table.hpp"
 #include "src/config/words.hpp"
 
 namespace dpo {
@@ -105,7 +106,15 @@ bool accept_foreign_key(const Setting& setting) {
     refuse_unless_harmless(key, setting);
     return true;
   }
-  return std::find(kInertKeys.begin(), kInertKeys.end(), setting.name) != kInertKeys.end();
+  if (std::find(kInertKeys.begin(), kInertKeys.end(), setting.name) == kInertKeys.end()) return false;
+  for (const std::string& entry : setting.shape == Setting::Shape::map ? setting.items : std::vector<std::string>()) {
+    const OptionSpec* spec = find_option(entry.substr(0, entry.find('=')));
+    if (spec == nullptr || !spec->changes_result) continue;
+    throw InputError(
+        fmt::format("{}: {} is indented under {}, which has no effect here. Remove its indentation, or the line.",
+                    setting.place, spec->name, setting.spelling()));
+  }
+  return true;
 }
 
 }  // namespace dpo

@@ -65,8 +65,8 @@ class Finder {
     if (!found_.history) found_.history = unused("history");
     if (!found_.tools) found_.tools = unused("tools");
     found_.variables = unused("chat_template_kwargs");
-    for (RowColumn& column : unused(std::array{"input"sv, "context"sv})) {
-      if (column->is_string()) found_.spare.push_back(std::move(column));
+    for (RowColumn& column : unused(std::array{"input"sv, "context"sv, "messages"sv})) {
+      if (column->is_string() || column->is_array()) found_.spare.push_back(std::move(column));
     }
     for (const RowColumn& column : unused(kMediaNames)) {
       if (!is_filled(*column) || (column->is_string() && text_of(*column) == "[]")) continue;

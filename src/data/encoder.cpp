@@ -116,6 +116,7 @@ Encoder::Encoder(const Options& options, const Tokenizer& tokenizer, const std::
     : tokenizer_(tokenizer),
       folder_(tokenizer_folder),
       lossless_(options.token_boundary == "lossless"),
+      is_template_given_(!options.chat_template.empty()),
       now_(start_of_day(options.template_date)),
       why_no_template_(fmt::format("{} has no chat template. Set chat_template to a Jinja file or a built-in name, "
                                    "such as chatml.",
@@ -133,7 +134,7 @@ Encoder::Encoder(const Options& options, const Tokenizer& tokenizer, const std::
 }
 
 std::string Encoder::identity() const {
-  std::string text = fmt::format("{} {}", tokenizer_identity(folder_), lossless_);
+  std::string text = fmt::format("{} {} {}", tokenizer_identity(folder_), lossless_, is_template_given_);
   for (const auto* found : {&template_, &tool_template_}) {
     const std::string source = *found ? (*found)->source() : "";
     text += fmt::format(" {} {} {}", contains(source, "strftime_now") ? now_ : 0, source.size(), source);
@@ -180,6 +181,7 @@ void Encoder::encode_pair(const PlainPair& pair, EncodedRow& row) const {
 
   const auto bos = tokenizer_.id_of(special_token(tokenizer_, "bos_token"));
   row.remarks.add(Remark::kTwoStartTokens, prompt.size() > 1 && prompt[0] == bos && prompt[1] == bos);
+  row.remarks.add(Remark::kTemplateUnused, is_template_given_);
   row.remarks.add(Remark::kEmptyPrompt, is_blank(pair.prompt));
   row.remarks.add(Remark::kEmptyAnswer, is_blank(pair.chosen) || is_blank(pair.rejected));
 }
@@ -227,6 +229,9 @@ void Encoder::encode_pair(const ChatPair& pair, EncodedRow& row) const {
       row.remarks.add(Remark::kTemplateDropsText, is_assistant(message) && !is_fully_rendered(message, side.text));
     }
   };
+  row.remarks.add(Remark::kPrintedAsData, contains(chosen.text, "[{'type': 'text'") ||
+                                              contains(chosen.text, R"("arguments": "{\")") ||
+                                              contains(chosen.text, R"("parameters": "{\")"));
   review(pair.chosen, chosen, row.pair.chosen_scored);
   review(pair.rejected, rejected, row.pair.rejected_scored);
   row.remarks.add(Remark::kTemplateDropsTools,

@@ -39,6 +39,7 @@ class Encoder {
   const Tokenizer& tokenizer_;
   std::filesystem::path folder_;
   bool lossless_;
+  bool is_template_given_;
   std::time_t now_;
   std::optional<ChatTemplate> template_;
   std::optional<ChatTemplate> tool_template_;

@@ -4,11 +4,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <limits>
 
+#include "io/tables/table.hpp"
 #include "kernels/errors.hpp"
 #include "src/data/columns.hpp"
+#include "src/data/prompt_format.hpp"
 #include "src/data/text.hpp"
 
 namespace dpo {
@@ -67,6 +68,29 @@ bool prompt_holds(const ChatPair& pair, std::string_view text) {
   return std::ranges::any_of(pair.prompt, [&](const Json& message) {
     return std::ranges::any_of(content_texts(message), [&](std::string_view part) { return contains(part, text); });
   });
+}
+
+/// Of a list of passages or of messages, the first stands for all.
+bool prompt_holds_column(const auto& pair, const Json& column) {
+  const Json& first = column.is_array() ? column.front() : column;
+  const Json& text = first.is_object() ? field(first, "content") : first;
+  return text.is_string() && prompt_holds(pair, text_of(text));
+}
+
+bool repeats_prompt(const PlainPair& pair) {
+  constexpr std::size_t kShortestTelling = 12;
+  return pair.prompt.size() >= kShortestTelling && pair.chosen.starts_with(pair.prompt) &&
+         pair.rejected.starts_with(pair.prompt);
+}
+
+/// Both answers hold the prompt's last question again, or the prompt ends in one of them.
+bool repeats_prompt(const ChatPair& pair) {
+  if (pair.prompt.empty()) return false;
+  const auto has_last = [&](const Messages& answer) {
+    return std::ranges::any_of(answer, [&](const Json& message) { return same_message(message, pair.prompt.back()); });
+  };
+  return is_assistant(pair.prompt.back()) ? has_last(pair.chosen) || has_last(pair.rejected)
+                                          : has_last(pair.chosen) && has_last(pair.rejected);
 }
 
 TokenIds read_ids(const RowColumn& column) {
@@ -145,6 +169,7 @@ class RowReader {
       throw InputError(fmt::format("`chosen` is a JSON {} and `rejected` a JSON {}. Write both the same way.",
                                    columns_.chosen->type_name(), columns_.rejected->type_name()));
     }
+    example_.remarks.add(Remark::kMessagesAsText, chosen.is_string() && starts_as_messages(text_of(chosen)));
     if (!columns_.chosen->is_string() || (columns_.prompt && columns_.prompt->is_structured())) {
       read_chat(answer(columns_.chosen), answer(columns_.rejected), RowLayout::kMessages);
     } else if (!schema_.as_chat.value_or(has_roles())) {
@@ -183,7 +208,7 @@ class RowReader {
     } else {
       pair = {prompt_text(), std::string(chosen), std::string(rejected)};
     }
-    note_unread(pair);
+    note_oddities(pair);
     example_.pair = std::move(pair);
   }
 
@@ -219,34 +244,17 @@ class RowReader {
     }
     if (schema_.prompt_format.empty()) return prompt;
     used_format_ = true;
-    std::string text;
-    for (std::string_view rest = schema_.prompt_format; !rest.empty();) {
-      const std::string_view name = rest.substr(1, rest.find_first_of("{}", 1) - 1);
-      const auto is_word = [](unsigned char byte) {
-        return std::isalnum(byte) != 0 || byte == '_' || byte == '.' || byte > 0x7F;
-      };
-      if (rest[0] == '{' && !name.empty() && rest.substr(name.size() + 1).starts_with('}') &&
-          std::ranges::all_of(name, is_word)) {
-        text += name == "prompt" ? prompt : placeholder(name);
-        rest.remove_prefix(name.size() + 2);
-      } else {
-        text += rest[0];
-        rest.remove_prefix(rest.starts_with("{{") || rest.starts_with("}}") ? 2 : 1);
-      }
-    }
-    return text;
+    return fill_prompt_format(
+        schema_.prompt_format, [&](std::string_view name) { return name == "prompt" ? prompt : placeholder(name); },
+        [&] { return keys_of(row_); });
   }
 
-  [[nodiscard]] std::string placeholder(std::string_view name) const {
+  [[nodiscard]] std::optional<std::string> placeholder(std::string_view name) const {
     if (name == "system" && columns_.system) return std::string(text_in(columns_.system));
     if (name == "input" && columns_.input) return std::string(text_in(columns_.input));
     const RowColumn column = find_column(row_, name);
     if (column) return column->is_number() ? column->dump() : std::string(text_in(column));
-    if (name == "system" || name == "input") return "";
-    throw InputError(
-        fmt::format("prompt_format has {{{0}}}, and the row has no such column (its columns: {1}). Correct it, "
-                    "or write {{{{{0}}}}} for the text itself.",
-                    name, keys_of(row_)));
+    return name == "system" || name == "input" ? std::optional<std::string>("") : std::nullopt;
   }
 
   [[nodiscard]] Messages answer(const RowColumn& column) const {
@@ -316,7 +324,7 @@ class RowReader {
       if (columns_.family == "OpenAI") parse_call_arguments(*part);
       example_.remarks.add(Remark::kUnknownRole, !std::ranges::all_of(*part, has_usual_role));
     }
-    note_unread(pair);
+    note_oddities(pair);
     example_.pair = std::move(pair);
   }
 
@@ -358,13 +366,14 @@ class RowReader {
     return variables;
   }
 
-  void note_unread(const auto& pair) {
+  void note_oddities(const auto& pair) {
     std::vector<RowColumn> others = columns_.spare;
     others.insert(others.end(), {columns_.system, columns_.history, columns_.input});
     for (const RowColumn& column : others) {
       if (!column || !is_filled(*column) || *column == "[]") continue;
-      example_.remarks.add(Remark::kUnreadColumn, !column->is_string() || !prompt_holds(pair, text_of(*column)));
+      example_.remarks.add(Remark::kUnreadColumn, !prompt_holds_column(pair, *column));
     }
+    example_.remarks.add(Remark::kReadTwice, repeats_prompt(pair));
   }
 
   const Json& row_;

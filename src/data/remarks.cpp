@@ -53,13 +53,25 @@ std::string_view wording(Remark remark) {
       return "in {} a message has an unusual role, which many chat templates skip. Use system, user, assistant or "
              "tool.";
     case Remark::kUnreadColumn:
-      return "in {} a `system`, `history`, `input` or `context` column holds text that is not read. To use it, name it "
+      return "in {} a `system`, `history`, `input`, `context` or `messages` column holds text that is not read. To use "
+             "it, name it "
              "in columns or prompt_format, or set apply_chat_template: true.";
     case Remark::kMappedColumnMissing:
       return "in {} a column that `columns` or dataset_info.json names is missing, and is taken as empty. Check its "
              "name.";
     case Remark::kFormatUnused:
       return "in {} prompt_format is not applied, because the prompt is not a string in a column of its own.";
+    case Remark::kTemplateUnused:
+      return "in {} chat_template is not applied, because the row is plain text. Set apply_chat_template: true.";
+    case Remark::kMessagesAsText:
+      return "in {} an answer is a string that spells a list of messages, and is trained letter by letter. Store the "
+             "list itself.";
+    case Remark::kPrintedAsData:
+      return "in {} the chat template prints a list of text parts, or quotes a call's arguments twice, as it does in "
+             "Transformers. Write content as a string, and arguments as an object.";
+    case Remark::kReadTwice:
+      return "in {} the prompt and the answers repeat each other, and that text is read twice. Remove it from one of "
+             "them.";
     case Remark::kOtherLayout:
       return "in {} the layout is not that of the first row. Each row is read by its own; check that no column is "
              "missing.";

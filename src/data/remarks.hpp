@@ -35,6 +35,10 @@ enum class Remark : std::uint8_t {
   kUnreadColumn,
   kMappedColumnMissing,
   kFormatUnused,
+  kTemplateUnused,
+  kMessagesAsText,
+  kPrintedAsData,
+  kReadTwice,
   kOtherLayout,
 };
 inline constexpr std::size_t kRemarkKinds = static_cast<std::size_t>(Remark::kOtherLayout) + 1;

@@ -270,6 +270,38 @@ TEST(Data, NotesNameTheFileOfARow) {
   EXPECT_THAT(dataset.files.at(dataset.pairs.at(4).file), HasSubstr("3.json"));
 }
 
+TEST(Data, RowsThatTrainOtherTextThanMeantAreNoted) {
+  const std::vector<std::pair<std::string, std::string>> rows = {
+      {R"({"prompt": "Hi", "chosen": "[{'role': 'assistant', 'content': 'a'}]", "rejected": "b"})", "letter by letter"},
+      {R"({"prompt": "What is 2 and 2?", "chosen": "What is 2 and 2? 4", "rejected": "What is 2 and 2? 5"})", "twice"},
+      {R"({"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "b"}], "chosen": "a",
+           "rejected": "b"})",
+       "twice"},
+      {R"({"context": ["It is blue."], "question": "Which?", "chosen": "a", "rejected": "b"})", "is not read"}};
+  const Reading reading(golden_model("qwen2"));
+  for (const auto& [row, words] : rows) EXPECT_NE(note_on(reading.load(row), words), "") << row;
+
+  const std::string plain = R"({"prompt": "Hi", "chosen": " a", "rejected": " b"})";
+  EXPECT_NE(note_on(Reading(golden_model("qwen2"), {.chat_template = "chatml"}).load(plain), "is not applied"), "");
+}
+
+TEST(Data, APromptFormatNamesColumnsAsSpreadsheetsDo) {
+  const std::string row = R"({"User Question": "Why?", "chosen": " a", "rejected": " b"})";
+  const Reading reading(golden_model("qwen2"), {.prompt_format = R"(Q: {User Question} {"x": 1})"});
+  const Pair pair = reading.load(row).pairs.at(0);
+  EXPECT_THAT(reading.text(pair, pair.chosen), HasSubstr(R"(Q: Why? {"x": 1} a)"));
+  const Reading jinja(golden_model("qwen2"), {.prompt_format = "Q: {{ User Question }}"});
+  EXPECT_THAT(refusal([&] { (void)jinja.load(row); }), HasSubstr("single braces"));
+}
+
+TEST(Data, JoinedExportsKeepTheirColumns) {
+  const Reading reading(golden_model("qwen2"));
+  const std::string first = "prompt,chosen,rejected\nq,good,bad\n";
+  EXPECT_EQ(reading.load(first + "Prompt,Chosen,Rejected\nr,good,bad\n").pairs.size(), 2);
+  EXPECT_THAT(refusal([&] { (void)reading.load(first + "prompt,rejected,chosen\nr,bad,good\n"); }),
+              HasSubstr("another order"));
+}
+
 TEST(TokenCache, IsReusedUntilAnInputChangesAndSurvivesDamage) {
   const Shelf shelf;
   const auto entries = [&] {
