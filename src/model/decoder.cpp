@@ -121,7 +121,7 @@ Pass Decoder::pass_over(const Wave& wave, const ModelWeights& weights, const Dro
 /// load a kernel, holds up the driver's calls on other threads too.
 void Decoder::pace() {
   backend_.record(paced_.front(), Stream::compute);
-  std::ranges::rotate(paced_, paced_.begin() + 1);
+  std::rotate(paced_.begin(), paced_.begin() + 1, paced_.end());
   backend_.synchronize(paced_.front());
 }
 
