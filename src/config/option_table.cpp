@@ -363,7 +363,7 @@ Specs layout_options() {
        .help = "Keep what the backward pass needs in host memory."},
       {.name = "gradient_checkpointing",
        .member = &Options::gradient_checkpointing,
-       .help = "Keep only each layer's input, and compute the rest again in the backward pass."},
+       .help = "Keep each layer's input, and attention's output where that pays; compute the rest again."},
       {.name = "gpu_memory_gib",
        .member = &Options::gpu_memory_gib,
        .help = "A hard cap on a rank's GPU memory. auto is what the job was granted.",

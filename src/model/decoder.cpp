@@ -24,7 +24,8 @@ Decoder::Decoder(Backend& backend, Architecture model, const DecoderBuffers& buf
       embedding_(backend, model_),
       layers_(model_),
       head_(backend, model_, buffers.shape, buffers.head),
-      inputs_(backend, buffers),
+      inputs_(backend, buffers_.hidden),
+      attention_(backend, buffers_.attention),
       paced_{backend.make_event(), backend.make_event(), backend.make_event()} {
   auto constants = buffers.constants.begin();
   for (Block* block : layers_.blocks()) block->start(backend, buffers.shape, *constants++, buffers.workspace);
@@ -41,7 +42,9 @@ Tensor Decoder::run(const Wave& wave, const ModelWeights& weights, const Dropout
   pass.routers = {for_backward ? buffers_.routers.load : Tensor{}, buffers_.routers.tallies};
   if (wave.starts_step) backend_.zero(pass.routers.load, Stream::compute);
   backend_.zero(pass.routers.tallies, Stream::compute);
-  const auto input_of = [&](std::int64_t layer) { return inputs_.of(for_backward ? layer : 0, wave.size.tokens); };
+  const auto input_of = [&](std::int64_t layer) {
+    return buffers_.hidden.of(for_backward ? layer : 0).top(wave.size.tokens);
+  };
   const UnitRange head = layers_.head_units();
 
   embedding_.forward(wave, weights.acquire(Layers::embedding_units(), layers_.units_of(0)), input_of(0));
@@ -52,12 +55,13 @@ Tensor Decoder::run(const Wave& wave, const ModelWeights& weights, const Dropout
     if (for_backward) inputs_.save(index, wave.size.tokens);
     const LayerPass layer(pass, layers_[index], index,
                           weights.acquire(units, index + 1 < layers_.size() ? layers_.units_of(index + 1) : head));
-    const LayerMemory memory = for_backward ? buffers_.memory_of(index, wave) : buffers_.recomputed;
+    const LayerMemory memory = for_backward ? buffers_.memory_of(layers_, index, wave) : buffers_.recomputed;
     for (const Chunk& chunk : wave.chunks) {
       layer.forward(chunk, memory, chunk.tokens_of(input_of(index)), chunk.tokens_of(input_of(index + 1)));
       if (buffers_.shape.shares_driver) pace();
     }
     weights.release(units);
+    if (for_backward && index + 1 < layers_.size()) attention_.save(index, memory.attention.bytes.rows);
   }
 
   head_.forward(wave, weights.acquire(head, {}), input_of(layers_.size()), for_backward);
@@ -72,6 +76,7 @@ void Decoder::balance_routers(const Wave& wave, double weight) {
 
 void Decoder::backward(const Wave& wave, const ModelWeights& weights, const Dropout& dropout, Gradients& gradients) {
   Pass pass = pass_over(wave, weights, dropout);
+  pass.is_backward = true;
   pass.routers.slopes = buffers_.routers.slopes;
   const Tensor d_hidden = buffers_.d_hidden.top(wave.size.tokens);
   const bool trains_embedding = weights.adapter() == nullptr || weights.adapter()->saves_embedding(model_);
@@ -87,14 +92,15 @@ void Decoder::backward(const Wave& wave, const ModelWeights& weights, const Drop
   for (std::int64_t index = layers_.size() - 1; index >= 0; --index) {
     const UnitRange units = layers_.units_of(index);
     inputs_.restore(index, wave.size.tokens);
+    attention_.restore(index, index > 0 ? buffers_.memory_of(layers_, index - 1, wave).attention.bytes.rows : 0);
     UnitTensors acquired = weights.acquire(units, index > 0 ? layers_.units_of(index - 1) : UnitRange{});
     const LayerPass layer(pass, layers_[index], index, std::move(acquired), open(gradients, units));
-    const LayerMemory memory = buffers_.memory_of(index, wave);
+    const LayerMemory memory = buffers_.memory_of(layers_, index, wave);
     for (const Chunk& chunk : wave.chunks) {
-      const Tensor input = chunk.tokens_of(inputs_.of(index, wave.size.tokens));
-      if (!memory.saved.spans_wave) {
+      const Tensor input = chunk.tokens_of(buffers_.hidden.of(index));
+      if (!memory.saved.spans_wave()) {
         layer.forward(chunk, memory, input, {});
-      } else if (!memory.cheap.spans_wave) {
+      } else if (!memory.cheap.spans_wave()) {
         layer.recompute(chunk, memory, input);
       }
       layer.backward(chunk, memory, input, chunk.tokens_of(d_hidden), index > 0 || trains_embedding);

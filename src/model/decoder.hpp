@@ -4,7 +4,7 @@
 
 #include "kernels/backend.hpp"
 #include "src/model/blocks/embedding.hpp"
-#include "src/model/layer_inputs.hpp"
+#include "src/model/decoder_buffers.hpp"
 #include "src/model/layer_pass.hpp"
 #include "src/model/weights.hpp"
 
@@ -39,7 +39,7 @@ class Decoder {
   Embedding embedding_;
   Layers layers_;
   Head head_;
-  LayerInputs inputs_;
+  ActivationOffload inputs_, attention_;
   std::array<Event, 3> paced_;
 };
 

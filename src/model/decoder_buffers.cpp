@@ -20,11 +20,12 @@ DecoderBuffers::DecoderBuffers(Arena& arena, const Architecture& model, const La
     return arena.take(Part::activations, memory, shape.type, tokens, model.hidden_size, lora_columns);
   };
   const std::int64_t on_device = !shape.has_backward ? 1 : shape.offloads_inputs ? 2 : layers.size() + 1;
-  while (std::ssize(hidden) < on_device) hidden.push_back(take_hidden(Memory::device, shape.wave.tokens));
-  while (shape.offloads_inputs && std::ssize(offloaded) < layers.size())
-    offloaded.push_back(take_hidden(Memory::pinned, shape.wave.tokens));
+  while (std::ssize(hidden.device) < on_device) hidden.device.push_back(take_hidden(Memory::device, shape.wave.tokens));
+  while (shape.offloads_inputs && std::ssize(hidden.host) < layers.size())
+    hidden.host.push_back(take_hidden(Memory::pinned, shape.wave.tokens));
   d_hidden = take_hidden(Memory::device, shape.has_backward ? shape.wave.tokens : 0, shape.lora_columns);
   take_activations(arena, layers);
+  take_attention(arena, layers);
   take_block_memory(arena, layers);
   take_kept(arena, layers);
   const std::int64_t experts = router_of(model).experts;
@@ -57,11 +58,25 @@ void DecoderBuffers::take_activations(Arena& arena, const Layers& layers) {
       const std::int64_t bytes = std::max(wave_bytes_[layers.kind_of(layer)].*lifetime, lends ? chunk.*lifetime : 0);
       const Tensor memory = take_bytes(arena, Part::activations, bytes);
       if (lends) for_recomputing = {memory};
-      return ActivationMemory{memory, /*spans_wave=*/true};
+      return ActivationMemory{memory, shape.wave.tokens};
     };
     saved.push_back({take(&LayerBytes::saved, recomputed.saved),
                      saves_cheap ? take(&LayerBytes::cheap, recomputed.cheap) : recomputed.cheap, recomputed.scratch});
   }
+}
+
+void DecoderBuffers::take_attention(Arena& arena, const Layers& layers) {
+  std::vector<Tensor>& by_layer = shape.offloads_inputs ? attention.host : attention.device;
+  std::int64_t largest = 0;
+  for (std::int64_t layer = 0; layer < layers.size(); ++layer) {
+    const bool saves = layer >= layers.size() - shape.attention_layers && layer < first_saving_layer;
+    const std::int64_t bytes = saves ? wave_bytes_[layers.kind_of(layer)].attention : 0;
+    by_layer.push_back(
+        arena.take(Part::activations, shape.offloads_inputs ? Memory::pinned : Memory::device, DType::uint8, bytes));
+    largest = std::max(largest, bytes);
+  }
+  while (shape.offloads_inputs && attention.device.size() < 2)
+    attention.device.push_back(take_bytes(arena, Part::activations, largest));
 }
 
 void DecoderBuffers::take_block_memory(Arena& arena, const Layers& layers) {
@@ -129,16 +144,22 @@ void DecoderBuffers::save_in_gradients(const Layers& layers, std::span<const Ten
     in_gradients.push_back(take_bytes(arena, Part::activations, bytes_of(first)));
 }
 
-LayerMemory DecoderBuffers::memory_of(std::int64_t layer, const Wave& wave) const {
+LayerMemory DecoderBuffers::memory_of(const Layers& layers, std::int64_t layer, const Wave& wave) const {
   if (layer >= first_saving_layer) return saved[layer - first_saving_layer];
   const std::int64_t place = layer - (first_saving_layer - std::ssize(in_gradients));
-  if (place < 0 || !wave.starts_step) return recomputed;
-  return {{in_gradients[place], /*spans_wave=*/true}, recomputed.cheap, recomputed.scratch};
+  LayerMemory memory = recomputed;
+  if (place >= 0 && wave.starts_step) {
+    memory.saved = {in_gradients[place], shape.wave.tokens};
+  } else if (layer >= layers.size() - shape.attention_layers) {
+    const std::int64_t rows = wave.size.tokens;  // and no more, as they may travel
+    memory.attention = {attention.of(layer).top(layers[layer].bytes(shape, rows).attention), rows};
+  }
+  return memory;
 }
 
 Tensor DecoderBuffers::idle_between_waves(std::int64_t layer) const {
   if (layer > first_saving_layer) return saved[layer - first_saving_layer].saved.bytes;  // the first one is lent
-  return shape.offloads_inputs ? Tensor{} : hidden[layer + 1].as_bytes();
+  return shape.offloads_inputs ? Tensor{} : hidden.of(layer + 1).as_bytes();
 }
 
 }  // namespace dpo

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels/arena.hpp"
+#include "src/model/activation_offload.hpp"
 #include "src/model/blocks/head.hpp"
 #include "src/model/layer.hpp"
 
@@ -18,14 +19,14 @@ struct DecoderBuffers {
   /// what it saves.
   void save_in_gradients(const Layers& layers, std::span<const Tensor> sums);
   /// Where `layer` holds its activations from a wave's forward pass to its backward pass, or else `recomputed`.
-  [[nodiscard]] LayerMemory memory_of(std::int64_t layer, const Wave& wave) const;
+  [[nodiscard]] LayerMemory memory_of(const Layers& layers, std::int64_t layer, const Wave& wave) const;
   /// Bytes that no pass touches from the end of `layer`'s backward until the policy's next forward pass reaches it.
   [[nodiscard]] Tensor idle_between_waves(std::int64_t layer) const;
 
   DecoderShape shape;
   std::int64_t first_saving_layer;
-  std::vector<Tensor> hidden;        ///< [wave tokens, hidden_size]: each layer's input and the last output, or fewer
-  std::vector<Tensor> offloaded;     ///< the layers' inputs, on the host
+  LayerTensors hidden;               ///< [wave tokens, hidden_size]: each layer's input, and the last output
+  LayerTensors attention;            ///< bytes: attention's output, of the recomputed layers that save it
   std::vector<LayerMemory> saved;    ///< from `first_saving_layer` on
   std::vector<Tensor> in_gradients;  ///< bytes, for the layers just below those, in a step's first wave
   LayerMemory recomputed;            ///< of one chunk, for a layer that saves nothing
@@ -42,6 +43,7 @@ struct DecoderBuffers {
 
  private:
   void take_activations(Arena& arena, const Layers& layers);
+  void take_attention(Arena& arena, const Layers& layers);
   void take_block_memory(Arena& arena, const Layers& layers);
   void take_kept(Arena& arena, const Layers& layers);
 

@@ -39,9 +39,10 @@ struct DecoderShape {
   bool trains_head = false;
   bool has_dropout = false;
   bool has_dora = false;
-  std::int64_t saving_layers = 0;  ///< the last so many save their activations; the others, their input alone
-  bool is_selective = false;       ///< those layers still recompute what is cheap
-  bool saves_head = false;         ///< saves the logits' gradient, rather than computing the logits again
+  std::int64_t saving_layers = 0;     ///< the last so many save their activations; the others, their input alone
+  std::int64_t attention_layers = 0;  ///< the last so many save at least their attention's output
+  bool is_selective = false;          ///< the saving layers still recompute what is cheap
+  bool saves_head = false;            ///< saves the logits' gradient, rather than computing the logits again
   bool offloads_inputs = false;
   bool shares_driver = false;  ///< with the thread of a host update, during the forward passes
 

@@ -8,16 +8,23 @@ namespace {
 /// Takes each activation from the arena for its lifetime.
 struct Arenas {
   const DecoderShape& shape;
-  Arena saved, cheap, scratch;
+  Arena saved, cheap, scratch, attention;
+  bool has_attention = true;
+
+  Arena& of(Lifetime lifetime) {
+    switch (lifetime) {
+      case Lifetime::attention: return has_attention ? attention : saved;
+      case Lifetime::saved: return saved;
+      case Lifetime::cheap: return cheap;
+      default: return scratch;
+    }
+  }
 
   Tensor take(const Activation& activation, std::int64_t tokens) {
     if (activation.columns == 0 || (activation.lifetime == Lifetime::gradient && !shape.has_backward)) return {};
-    Arena& arena = activation.lifetime == Lifetime::saved   ? saved
-                   : activation.lifetime == Lifetime::cheap ? cheap
-                                                            : scratch;
-    return arena.take(Part::activations, Memory::device,
-                      activation.cells == Cells::floats ? DType::float32 : shape.type, tokens, activation.columns,
-                      activation.cells == Cells::with_lora_columns ? shape.lora_columns : 0);
+    return of(activation.lifetime)
+        .take(Part::activations, Memory::device, activation.cells == Cells::floats ? DType::float32 : shape.type,
+              tokens, activation.columns, activation.cells == Cells::with_lora_columns ? shape.lora_columns : 0);
   }
 };
 
@@ -40,22 +47,25 @@ LayerBytes Layer::bytes(const DecoderShape& shape, std::int64_t tokens) const {
     for (const Activation& activation : sublayer.activations()) arenas.take(activation, tokens);
     scratch = std::max(scratch, taken(arenas.scratch));
   }
-  return {taken(arenas.saved), taken(arenas.cheap), scratch};
+  return {taken(arenas.saved) + taken(arenas.attention), taken(arenas.cheap), scratch, taken(arenas.attention)};
 }
 
 std::vector<std::vector<Tensor>> Layer::activations(const DecoderShape& shape, const LayerMemory& memory,
                                                     const Chunk& chunk) const {
-  Arenas arenas{shape, Arena(memory.saved.bytes), Arena(memory.cheap.bytes)};
+  Arenas arenas{shape, Arena(memory.saved.bytes),     Arena(memory.cheap.bytes),
+                {},    Arena(memory.attention.bytes), memory.attention.spans_wave()};
   std::vector<std::vector<Tensor>> all;
   for (const Sublayer& sublayer : sublayers_) {
     arenas.scratch = Arena(memory.scratch);
     std::vector<Tensor>& own = all.emplace_back();
     for (const Activation& activation : sublayer.activations()) {
-      const bool spans_wave = activation.lifetime == Lifetime::saved   ? memory.saved.spans_wave
-                              : activation.lifetime == Lifetime::cheap ? memory.cheap.spans_wave
-                                                                       : false;
-      own.push_back(spans_wave ? chunk.tokens_of(arenas.take(activation, shape.wave.tokens))
-                               : arenas.take(activation, shape.chunk.tokens).top(chunk.tokens));
+      const Arena* arena = &arenas.of(activation.lifetime);
+      const std::int64_t wave_rows = arena == &arenas.saved       ? memory.saved.wave_rows
+                                     : arena == &arenas.cheap     ? memory.cheap.wave_rows
+                                     : arena == &arenas.attention ? memory.attention.wave_rows
+                                                                  : 0;
+      own.push_back(wave_rows > 0 ? chunk.tokens_of(arenas.take(activation, wave_rows))
+                                  : arenas.take(activation, shape.chunk.tokens).top(chunk.tokens));
     }
   }
   return all;

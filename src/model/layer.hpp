@@ -12,17 +12,21 @@ namespace dpo {
 /// The device bytes that a layer wants.
 struct LayerBytes {
   std::int64_t saved = 0, cheap = 0, scratch = 0;
+  std::int64_t attention = 0;  ///< a part of `saved`
 };
 
 /// Memory for activations of one lifetime: a whole wave's, or those of one chunk at a time.
 struct ActivationMemory {
   Tensor bytes;
-  bool spans_wave = false;
+  std::int64_t wave_rows = 0;  ///< of each activation, if it is a whole wave's
+
+  [[nodiscard]] bool spans_wave() const { return wave_rows > 0; }
 };
 
 struct LayerMemory {
   ActivationMemory saved, cheap;
-  Tensor scratch;  ///< the sublayers take turns in it
+  Tensor scratch;              ///< the sublayers take turns in it
+  ActivationMemory attention;  ///< if it spans the wave; otherwise those activations are among the saved ones
 };
 
 /// The blocks of a LayerSpec. One object serves all layers with that spec; LayerPass runs it.

@@ -22,6 +22,7 @@ struct Pass {
   std::span<const std::vector<Kept>> kept;  ///< by layer and sublayer, in sampling
   bool is_adapter_placed = false;
   RouterBooks routers;
+  bool is_backward = false;
 };
 
 /// One layer, for as long as its weights are acquired. Tensors are the chunk's rows of [tokens, hidden_size].

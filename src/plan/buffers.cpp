@@ -62,6 +62,7 @@ DecoderShape decoder_shape(const Job& job, const JobUnits& units, bool trains, c
           .has_dropout = trains && job.dropout > 0,
           .has_dora = job.policy.has_dora() || job.reference.has_dora(),
           .saving_layers = trains ? layout.saving_layers : 0,
+          .attention_layers = trains ? layout.attention_layers : 0,
           .is_selective = layout.recomputes_selectively,
           .saves_head = trains && layout.saving_layers > 0,
           .offloads_inputs = trains && layout.offloads_activations,

@@ -22,7 +22,8 @@ struct Layout {
   bool sends_gradients_early = false;  ///< of the cores' part of a shared update, for more host memory
   Extent chunk;
   std::int64_t chunks_per_wave = 1;
-  std::int64_t saving_layers = 0;  ///< that save their activations for the backward pass
+  std::int64_t saving_layers = 0;     ///< that save their activations for the backward pass
+  std::int64_t attention_layers = 0;  ///< that save at least attention's output; the saving ones count too
   bool recomputes_selectively = false;
   std::int64_t layers_in_gradients = 0;      ///< follows from the rest: see DecoderBuffers::save_in_gradients()
   std::optional<AttentionKernel> attention;  ///< if the user has chosen

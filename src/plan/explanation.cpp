@@ -201,6 +201,8 @@ std::string describe(const Plan& plan, const Job& job, const Workload& workload,
     choices.push_back(fmt::format("{} of {} layers recomputed", model.depth() - layout.saving_layers, model.depth()));
   if (layout.layers_in_gradients > 0)
     choices.back() += fmt::format(" ({} fewer in a step's first wave)", layout.layers_in_gradients);
+  if (const std::int64_t layers = layout.attention_layers - layout.saving_layers; layers > 0)
+    choices.push_back(fmt::format("attention's output saved in {} of those", layers));
   if (layout.recomputes_selectively && layout.saving_layers > 0)
     choices.emplace_back("norms and activations recomputed");
   if (job.reference_kind != ReferenceKind::none) {

@@ -30,6 +30,8 @@ std::optional<AttentionKernel> asked_attention(const LayoutOptions& options) {
   return options.attention == "cudnn" ? AttentionKernel::cudnn : AttentionKernel::builtin;
 }
 
+bool is_clearly_faster(double seconds, const Phase& than) { return seconds < 0.99 * than.step_seconds; }
+
 class Search {
  public:
   Search(const Job& job, const Workload& workload, const Hardware& hardware, const Options& options)
@@ -54,7 +56,7 @@ class Search {
     for (const Layout& layout : layouts) {
       // Simpler layouts come first, and another must be clearly faster. Timing is cheaper than sizing.
       const auto could_win = [&](double seconds) {
-        return !chosen || !chosen->fits || seconds < 0.99 * chosen->step_seconds;
+        return !chosen || !chosen->fits || is_clearly_faster(seconds, *chosen);
       };
       if (!could_win(
               step_seconds(job_, units_, saving(layout, job_.policy.architecture.depth()), workload_, hardware_)))
@@ -170,15 +172,27 @@ class Search {
   }
 
   [[nodiscard]] Phase saving_what_fits(const Layout& layout) const {
-    std::int64_t fitting = options_.gradient_checkpointing == false ? most_saving() : 0;
-    Phase phase = sized(saving(layout, fitting));
-    for (std::int64_t most = most_saving(); phase.fits && fitting < most;) {
-      const Phase trial = sized(saving(layout, (fitting + most + 1) / 2));
+    const Phase least = sized(saving(layout, options_.gradient_checkpointing == false ? most_saving() : 0));
+    const Phase plain = raised(least, &Layout::saving_layers, most_saving());
+    // The same memory may be better spent on attention's output first.
+    const std::int64_t depth = job_.policy.architecture.depth();
+    Layout hoped = plain.layout;
+    hoped.attention_layers = depth;
+    if (!plain.fits || !is_clearly_faster(step_seconds(job_, units_, hoped, workload_, hardware_), plain)) return plain;
+    const Phase other = raised(raised(least, &Layout::attention_layers, depth), &Layout::saving_layers, most_saving());
+    return is_clearly_faster(other.step_seconds, plain) ? other : plain;
+  }
+
+  /// With as many of those `layers` as fit, up to `most`.
+  [[nodiscard]] Phase raised(Phase phase, std::int64_t Layout::*layers, std::int64_t most) const {
+    while (phase.fits && phase.layout.*layers < most) {
+      Layout layout = phase.layout;
+      layout.*layers = (layout.*layers + most + 1) / 2;
+      const Phase trial = sized(layout);
       if (trial.fits) {
         phase = trial;
-        fitting = trial.layout.saving_layers;
       } else {
-        most = trial.layout.saving_layers - 1;
+        most = layout.*layers - 1;
       }
     }
     return phase;

@@ -47,20 +47,24 @@ class Step {
                                                   fetching(reference_units, false));
     const double fetch =
         fetching(units_.base, job_.trains_all()) + (units_.adapter ? fetching(*units_.adapter, true) : 0);
-    const double offload = layout_.offloads_activations ? hidden_bytes() / speed_.host_link : 0;
+    const auto layers = static_cast<double>(job_.policy.architecture.depth());
+    const double saving = static_cast<double>(layout_.saving_layers) / layers;
+    const double attention = std::max(0.0, static_cast<double>(layout_.attention_layers) / layers - saving);
+    // Attention's output is about as wide as a layer's input.
+    const double offload = layout_.offloads_activations ? (1 + attention) * hidden_bytes() / speed_.host_link : 0;
     const double forward = overlap(policy_pass(1, 1, 1) + dequantizing(units_.base), fetch + offload);
     if (!job_.trains) return reference + forward;
 
     const double matmuls = job_.trains_all() || job_.policy.has_dora() ? 2 : 1;  // DoRA needs its product again
-    const auto layers = static_cast<double>(job_.policy.architecture.depth());
-    const double saving = static_cast<double>(layout_.saving_layers) / layers;
     const double in_gradients = static_cast<double>(layout_.layers_in_gradients) / layers / waves_;
     const double again = 1 - saving - in_gradients;
+    // The layers that save in the gradients are the last that recompute, as are those that save attention's output.
+    const double attention_again = again - attention + std::min(in_gradients, attention / waves_);
     const double selective = in_gradients + (layout_.recomputes_selectively ? saving : 0);
     const double head = (job_.trains_head() ? 2 : 1) + (layout_.saving_layers > 0 ? 0 : 1);
-    const double backward = overlap(
-        policy_pass(matmuls + 0.75 * again, 2.5 + again, head) + selective * recomputing() + dequantizing(units_.base),
-        fetch + offload + reducing());
+    const double backward = overlap(policy_pass(matmuls + 0.75 * again, 2.5 + attention_again, head) +
+                                        selective * recomputing() + dequantizing(units_.base),
+                                    fetch + offload + reducing());
     // Activations get little of the link until a shared update is over.
     const bool is_held_up = layout_.offloads_activations && layout_.shares_update();
     const double first_passes = (is_held_up ? 0 : forward / waves_) + (layout_.precomputes_reference ? 0 : reference);

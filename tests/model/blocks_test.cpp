@@ -73,7 +73,7 @@ const std::vector<CutExample> kExamples = {{completion(26).tokens, {completion(5
                                            {completion(1).tokens, {completion(2), completion(3)}},
                                            {{}, {completion(7, 1)}}};
 
-enum class Saving : std::uint8_t { all, selective, none };
+enum class Saving : std::uint8_t { all, selective, attention, none };
 
 class Harness {
  public:
@@ -98,9 +98,11 @@ class Harness {
                              .has_backward = true,
                              .trains_head = !has_lora,
                              .has_dropout = has_lora,
-                             .saving_layers = saving == Saving::none ? 0 : model.depth(),
+                             .saving_layers = saving >= Saving::attention ? 0 : model.depth(),
+                             .attention_layers = saving == Saving::attention ? model.depth() - 1 : 0,
                              .is_selective = saving == Saving::selective,
-                             .saves_head = saving == Saving::all};
+                             .saves_head = saving == Saving::all,
+                             .offloads_inputs = saving == Saving::attention};
     const Layers layers(model);
     Arena counter;
     const DecoderBuffers counted(counter, model, layers, shape);
@@ -222,7 +224,7 @@ TEST_P(Blocks, BackwardHasTheSlopesOfForward) {
   Harness(model, false, Saving::all).expect_slopes_of_the_loss();
   Harness(model, true, Saving::selective).expect_slopes_of_the_loss();
   for (LayerSpec& layer : model.layers) layer.back().owns_unit = true;
-  Harness(model, true, Saving::none).expect_slopes_of_the_loss();
+  Harness(model, true, Saving::attention).expect_slopes_of_the_loss();
 }
 
 TEST_P(Blocks, ASharedPrefixScoresAsRepeatedOnesDo) {

@@ -68,8 +68,8 @@ class SelfAttention final : public Block {
         {Lifetime::cheap, has_norms() ? queries_ / normed_together(queries_) : 0, Cells::floats},
         {Lifetime::cheap, has_norms() ? own_keys_ / normed_together(keys_) : 0, Cells::floats},
         {Lifetime::cheap, normed_values_ / heads_.value_size, Cells::floats},
-        {Lifetime::saved, context_, Cells::with_lora_columns},
-        {Lifetime::saved, heads_.heads, Cells::floats},
+        {Lifetime::attention, context_, Cells::with_lora_columns},
+        {Lifetime::attention, heads_.heads, Cells::floats},
         {Lifetime::cheap, gates_, Cells::with_lora_columns},
         {Lifetime::gradient, projected, Cells::with_lora_columns},
         {Lifetime::gradient, normed},
@@ -118,7 +118,7 @@ class SelfAttention final : public Block {
     latent_ ? latent_->forward(of_latent(call), x, call[kProjected], {}) : call.linear(kQkv, x, call[kProjected]);
     normalize_and_rotate(call);
     if (lends_kv()) call.backend.scale_add(call.shared(spec_.shared_kv).value, 1, keys_and_values(call[kNormed]), {});
-    kernel_->forward(with_kept_keys(call, kernel_call(call), !spec_.borrows_kv));
+    if (!call.has_attention) kernel_->forward(with_kept_keys(call, kernel_call(call), !spec_.borrows_kv));
     call.linear(kOutput, gate(call), out, addend);
   }
 

@@ -15,10 +15,11 @@
 namespace dpo {
 
 enum class Lifetime : std::uint8_t {
-  saved,    ///< from the forward pass to the backward pass, unless the whole layer is recomputed
-  cheap,    ///< likewise, but selective recompute leaves it to Block::recompute()
-  scratch,  ///< one call
-  gradient  ///< one call of Block::backward()
+  saved,      ///< from the forward pass to the backward pass, unless the whole layer is recomputed
+  attention,  ///< likewise, but it costs so much for its size that a recomputed layer may save it too
+  cheap,      ///< likewise, but selective recompute leaves it to Block::recompute()
+  scratch,    ///< one call
+  gradient    ///< one call of Block::backward()
 };
 
 enum class Cells : std::uint8_t {
@@ -93,6 +94,7 @@ struct BlockCall {
   std::optional<LoraDropout> dropout;
   Kept kept;  ///< no tensors, except in sampling
   RouterBooks routers;
+  bool has_attention = false;  ///< the activations of that Lifetime are still there from the forward pass
 
   const Tensor& operator[](int activation) const { return activations[activation]; }
   [[nodiscard]] const ModuleTensors& weights_of(int module) const { return layer_weights[first_module + module]; }
