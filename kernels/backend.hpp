@@ -41,6 +41,9 @@ struct Matmul {
   Tensor bias;    ///< optional, [out.columns]
 };
 
+/// An FP8 product sums over a multiple of so many terms.
+constexpr std::int64_t kFp8Terms = 16;
+
 /// The last columns of a plain operand, which are multiplied by `gain` before they are rounded.
 struct Fp8Gain {
   std::int64_t columns = 0;
@@ -162,7 +165,7 @@ class Backend : public Device {
   /// is summed over, and `out` is the stack. There is no bias, and an addend is `out`.
   virtual void grouped_matmul(const Matmul& product, const Tensor& offsets) = 0;
   virtual ExpertKernels& experts() = 0;
-  /// Rounds each row of `input` to E4M3, with a scale of its own. Rows are multiples of 16 long.
+  /// Rounds each row of `input` to E4M3, with a scale of its own. Zeros fill up those of a transposed one.
   virtual void to_fp8(const Operand& out, const Operand& input, const Fp8Gain& tail) = 0;
   /// `workspace` has attention_bytes(shape).
   virtual std::unique_ptr<Attention> make_attention(const AttentionShape& shape, const Tensor& workspace) = 0;

@@ -85,9 +85,10 @@ __global__ void __launch_bounds__(kTileThreads) columns_kernel(Operand out, Tens
     for (int step = 0; step < kTile / kQuad; step += kTileThreads / kRuns) {
       const int quad = step + threadIdx.x / kRuns;
       const int row = first_row + quad * kQuad;
-      if (row >= input.rows) continue;
-      Floats<kWidth> rows[kQuad];
-      for (int i = 0; i < kQuad; ++i) rows[i] = load<kWidth>(input.row<BFloat16>(row + i) + first_column + within);
+      Floats<kWidth> rows[kQuad]{};
+      for (int i = 0; i < kQuad; ++i) {
+        if (row + i < input.rows) rows[i] = load<kWidth>(input.row<BFloat16>(row + i) + first_column + within);
+      }
       for (int i = 0; i < kWidth; ++i) {
         words[within + i][quad] = four_codes(rows[0].at[i], rows[1].at[i], rows[2].at[i], rows[3].at[i], factors.at[i]);
       }
@@ -97,7 +98,7 @@ __global__ void __launch_bounds__(kTileThreads) columns_kernel(Operand out, Tens
   const int quad = threadIdx.x % kWarp;
   const int row = first_row + quad * kQuad;
   for (int column = threadIdx.x / kWarp; column < kTile; column += kTileThreads / kWarp) {
-    if (row >= input.rows || first_column + column >= input.columns) return;
+    if (row >= out.tensor.columns || first_column + column >= input.columns) return;
     *reinterpret_cast<std::uint32_t*>(out.tensor.row<std::uint8_t>(first_column + column) + row) = words[column][quad];
   }
 }

@@ -14,7 +14,7 @@ inline void to_fp8(const Launcher& launcher, const Operand& out, const Operand& 
   const std::int64_t columns = out.tensor.columns;
   launcher.tasks("to_fp8", out.tensor.rows, columns, [=](std::int64_t row) {
     const auto value = [&](std::int64_t column) {
-      if (input.is_transposed) return input.tensor.row<float>(column)[row];
+      if (input.is_transposed) return column < input.tensor.rows ? input.tensor.row<float>(column)[row] : 0;
       return input.tensor.row<float>(row)[column] * (column < columns - tail.columns ? 1 : tail.gain);
     };
     float largest = 0;

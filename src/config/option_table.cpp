@@ -65,7 +65,9 @@ Specs model_options() {
        .changes_result = false},
       {.name = "fp8",
        .member = &Options::fp8,
-       .help = "Compute the layers' large products in FP8, on a Hopper GPU. It is faster, and scores are noisier."},
+       .help = "Compute the layers' large products in FP8, on a Hopper GPU. With backward only the gradients' are, and "
+               "scores stay exact. With true all are, which is faster, and scores are noisier.",
+       .choices = {"false", "true", "backward"}},
       {.name = "random_weights",
        .member = &Options::random_weights,
        .help = "Make seeded weights from config.json alone, to rehearse a run at full size."},

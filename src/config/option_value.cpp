@@ -195,6 +195,8 @@ class Reader {
   }
 
   [[nodiscard]] std::optional<std::string_view> choice(std::string_view text) const {
+    const std::optional<bool> is_on = is_switch(spec_) ? as_boolean(text) : std::nullopt;
+    if (is_on) return *is_on ? "true" : "false";
     const std::string word = lower_case(trimmed(text));
     for (const std::string_view candidate : spec_.choices) {
       const std::pair<std::string_view, std::string_view> synonym(word, candidate);
@@ -286,7 +288,9 @@ std::string text_of(const std::vector<DatasetEntry>& entries) { return mixture_t
 
 }  // namespace
 
-bool is_switch(const OptionSpec& spec) { return holds<bool, std::optional<bool>>(spec); }
+bool is_switch(const OptionSpec& spec) {
+  return holds<bool, std::optional<bool>>(spec) || std::ranges::count(spec.choices, "true") > 0;
+}
 
 bool is_list(const OptionSpec& spec) {
   return holds<std::vector<std::string>, std::vector<double>, SchedulerKwargs, ColumnMap, JsonMap,
@@ -314,6 +318,8 @@ void assign(Options& options, const OptionSpec& spec, const Setting& setting) {
 }
 
 std::string value_text(const Options& options, const OptionSpec& spec) {
+  const auto* word = std::get_if<std::string Options::*>(&spec.member);
+  if (word != nullptr && is_switch(spec)) return options.**word;  // unquoted, so that YAML has its own true and false
   std::string text = std::visit([&](auto member) { return text_of(options.*member); }, spec.member);
   if (text.empty()) text = spec.unset;
   return text;

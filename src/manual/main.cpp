@@ -89,7 +89,8 @@ std::string bash_completion() {
   for (const OptionGroup& group : option_groups()) {
     for (const OptionSpec& spec : group.options) {
       flags.push_back(fmt::format("--{}", spec.name));
-      const std::string values = is_switch(spec) ? "true false" : fmt::format("{}", fmt::join(spec.choices, " "));
+      const std::string values =
+          is_switch(spec) && spec.choices.empty() ? "true false" : fmt::format("{}", fmt::join(spec.choices, " "));
       if (!values.empty()) cases += fmt::format("      {}) choices='{}' ;;\n", flags.back(), values);
     }
   }

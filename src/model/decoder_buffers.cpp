@@ -93,7 +93,7 @@ void DecoderBuffers::take_block_memory(Arena& arena, const Layers& layers) {
   }
   for (const Layer& layer : layers.kinds()) {
     Arena counter;
-    if (shape.is_fp8) std::ignore = layer.take_fp8_buffers(counter, shape);
+    std::ignore = layer.take_fp8_buffers(counter, shape);
     fp8_bytes = std::max(fp8_bytes, counter.footprint().of(Memory::device));
     counter = {};
     if (shape.has_dora) std::ignore = take_dora_buffers(counter, layer.modules(), shape);

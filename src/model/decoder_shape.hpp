@@ -23,6 +23,14 @@ struct ExpertsShape {
   bool are_balanced = false;  ///< by the router's loss
 };
 
+/// Which of the layers' large products are FP8.
+struct Fp8Products {
+  bool forward = false;
+  bool backward = false;  ///< those that give gradients, of inputs and of weights
+
+  [[nodiscard]] bool any() const { return forward || backward; }
+};
+
 /// What decides a decoder's memory.
 struct DecoderShape {
   DType type = DType::float32;
@@ -33,9 +41,10 @@ struct DecoderShape {
   std::int64_t head_rows = 0;  ///< scored tokens whose logits exist at once
   KernelTarget target;
   ExpertsShape experts;
+  Fp8Products fp8;
 
-  bool is_fp8 = false;
   bool has_backward = false;
+  bool trains_layers = false;
   bool trains_head = false;
   bool has_dropout = false;
   bool has_dora = false;

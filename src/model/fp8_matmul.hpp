@@ -7,7 +7,7 @@
 
 namespace dpo {
 
-/// Device memory for an FP8 operand of at most so many rows and columns.
+/// Device memory for an FP8 operand of at most so many rows and columns, or none.
 class Fp8Buffer {
  public:
   Fp8Buffer() = default;
@@ -15,10 +15,19 @@ class Fp8Buffer {
       : codes_(arena.take(Part::scratch, Memory::device, DType::uint8, rows, stride_for(columns))),
         scales_(arena.take(Part::scratch, Memory::device, DType::float32, rows)) {}
 
-  Operand fill(Backend& backend, const Operand& values, const Fp8Gain& tail) const {
-    const Tensor codes{codes_.data, DType::uint8, values.rows(), values.columns(), stride_for(values.columns())};
+  explicit operator bool() const { return static_cast<bool>(codes_); }
+
+  Operand left(Backend& backend, const Operand& values, const Fp8Gain& tail = {}) const {
+    const Tensor codes{codes_.data, DType::uint8, values.rows(), round_up(values.columns(), kFp8Terms),
+                       stride_for(values.columns())};
     const Operand rounded{codes, false, scales_.top(codes.rows)};
     backend.to_fp8(rounded, values, tail);
+    return rounded;
+  }
+  /// Tensor cores sum FP8 along rows only, so a right operand is held transposed.
+  Operand right(Backend& backend, const Operand& values, const Fp8Gain& tail = {}) const {
+    Operand rounded = left(backend, {values.tensor, !values.is_transposed}, tail);
+    rounded.is_transposed = true;
     return rounded;
   }
 
@@ -28,29 +37,29 @@ class Fp8Buffer {
   Tensor codes_, scales_;
 };
 
-/// Where a linear module rounds its operands.
+/// Where a linear module rounds its operands. A product whose buffers are lacking is not FP8.
 struct Fp8Buffers {
   Fp8Buffer tokens;             ///< x or dy
-  Fp8Buffer weight;             ///< [outputs, inputs + LoRA columns]
-  Fp8Buffer transposed_weight;  ///< [inputs, outputs + LoRA columns]: tensor cores sum FP8 along rows only
+  Fp8Buffer weight;             ///< [outputs, inputs + LoRA columns], for y
+  Fp8Buffer transposed_weight;  ///< [inputs, outputs + LoRA columns], for dx
+  Fp8Buffer transposed_dy;      ///< [outputs, tokens], for the weight's gradient
+  Fp8Buffer transposed_x;       ///< [inputs, tokens], likewise
 };
 
-/// Matmuls of tokens with one weight, in FP8. The weight is rounded for the first, and serves the others.
-class Fp8Matmul {
+/// Matmuls of tokens with one weight, in FP8 if that has a buffer. It is rounded for the first, and serves the others.
+class WeightMatmul {
  public:
-  Fp8Matmul(const Fp8Buffer& tokens, const Fp8Buffer& weight) : tokens_buffer_(tokens), weight_buffer_(weight) {}
+  WeightMatmul(const Fp8Buffer& tokens, const Fp8Buffer& weight) : tokens_buffer_(tokens), weight_buffer_(weight) {}
 
   /// The last `adapter_columns` that it sums over are an adapter's. A young B is far smaller than W, and would
   /// underflow beside it, so it takes a factor from its partner.
   void matmul(Backend& backend, Matmul operands, std::int64_t adapter_columns) {
     constexpr float kGain = 16;
-    if (!weight_) {
-      weight_ = weight_buffer_.fill(backend, {operands.right.tensor, !operands.right.is_transposed},
-                                    {adapter_columns, kGain});
-      weight_->is_transposed = true;
+    if (weight_buffer_) {
+      if (!weight_) weight_ = weight_buffer_.right(backend, operands.right, {adapter_columns, kGain});
+      operands.left = tokens_buffer_.left(backend, operands.left, {adapter_columns, 1 / kGain});
+      operands.right = *weight_;
     }
-    operands.left = tokens_buffer_.fill(backend, operands.left, {adapter_columns, 1 / kGain});
-    operands.right = *weight_;
     backend.matmul(operands);
   }
 

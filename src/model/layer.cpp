@@ -72,17 +72,28 @@ std::vector<std::vector<Tensor>> Layer::activations(const DecoderShape& shape, c
 }
 
 std::vector<Fp8Buffers> Layer::take_fp8_buffers(Arena& arena, const DecoderShape& shape) const {
-  std::int64_t widest = 0;
-  for (const Module& module : modules_) {
-    if (module.is_linear()) widest = std::max({widest, module.weight.rows(), module.weight.columns});
-  }
-  const Fp8Buffer tokens(arena, shape.chunk.tokens, widest + shape.lora_columns);
   std::vector<Fp8Buffers> buffers(modules_.size());
+  if (!shape.fp8.any()) return buffers;
+  std::int64_t most_outputs = 0, most_inputs = 0;
+  for (const Module& module : modules_) {
+    if (!module.is_linear()) continue;
+    most_outputs = std::max(most_outputs, module.weight.rows());
+    most_inputs = std::max(most_inputs, module.weight.columns);
+  }
+  const auto take = [&](bool is_needed, std::int64_t rows, std::int64_t columns) {
+    return is_needed ? Fp8Buffer(arena, rows, columns) : Fp8Buffer();
+  };
+  const std::int64_t tokens = shape.chunk.tokens, spare = shape.lora_columns;
+  const bool has_weight_gradients = shape.fp8.backward && shape.trains_layers;
+  const Fp8Buffers shared{.tokens = take(true, tokens, std::max(most_outputs, most_inputs) + spare),
+                          .transposed_dy = take(has_weight_gradients, most_outputs, tokens),
+                          .transposed_x = take(has_weight_gradients, most_inputs, tokens)};
   for (std::size_t i = 0; i < modules_.size(); ++i) {
     if (!modules_[i].is_linear() || modules_[i].weight.is_router) continue;
     const std::int64_t outputs = modules_[i].weight.rows(), inputs = modules_[i].weight.columns;
-    buffers[i] = {tokens, Fp8Buffer(arena, outputs, inputs + shape.lora_columns),
-                  Fp8Buffer(arena, shape.has_backward ? inputs : 0, outputs + shape.lora_columns)};
+    buffers[i] = shared;
+    buffers[i].weight = take(shape.fp8.forward, outputs, inputs + spare);
+    buffers[i].transposed_weight = take(shape.fp8.backward, inputs, outputs + spare);
   }
   return buffers;
 }

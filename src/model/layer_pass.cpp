@@ -15,7 +15,7 @@ LayerPass::LayerPass(const Pass& pass, const Layer& layer, std::int64_t index, U
       gradients_(std::move(gradients)),
       linears_(layer.modules().size()) {
   Arena fp8_arena(pass.fp8_memory);
-  const auto fp8 = pass.shape.is_fp8 ? layer.take_fp8_buffers(fp8_arena, pass.shape) : std::vector<Fp8Buffers>{};
+  const auto fp8 = layer.take_fp8_buffers(fp8_arena, pass.shape);
   Arena dora_arena(pass.dora_memory);
   const auto dora =
       pass.shape.has_dora ? take_dora_buffers(dora_arena, layer.modules(), pass.shape) : std::vector<DoraBuffers>{};
@@ -36,8 +36,7 @@ LayerPass::LayerPass(const Pass& pass, const Layer& layer, std::int64_t index, U
       first_output += piece.rows;
     }
     linears_[module].emplace(pass.backend, weights_[module], parts, math::hash(math::hash(0, index), module),
-                             fp8.empty() || own.weight.is_router ? nullptr : &fp8[module],
-                             dora.empty() ? nullptr : &dora[module], pass.is_adapter_placed);
+                             fp8[module], dora.empty() ? nullptr : &dora[module], pass.is_adapter_placed);
   }
 }
 

@@ -5,16 +5,11 @@
 namespace dpo {
 
 Linear::Linear(Backend& backend, const ModuleTensors& weights, const std::vector<AdaptedProjection>& adapted,
-               std::uint64_t identity, const Fp8Buffers* fp8, const DoraBuffers* dora, bool is_placed)
-    : backend_(backend), weight_(weights.weight), bias_(weights.bias), identity_(identity) {
-  if (fp8 != nullptr) {
-    fp8_forward_.emplace(fp8->tokens, fp8->weight);
-    fp8_backward_.emplace(fp8->tokens, fp8->transposed_weight);
-  }
+               std::uint64_t identity, const Fp8Buffers& fp8, const DoraBuffers* dora, bool is_placed)
+    : backend_(backend), weight_(weights.weight), bias_(weights.bias), identity_(identity), fp8_(fp8) {
   if (adapted.empty()) return;
   scale_ = adapted.front().scale;
-  adapter_ = {weight_, weights.lora_a, weights.lora_b,
-              round_up(weights.lora_a.rows, fp8 != nullptr ? 16 : 8)};  // 16-byte rows
+  adapter_ = {weight_, weights.lora_a, weights.lora_b, round_up(weights.lora_a.rows, kFp8Terms)};
   std::int64_t first_rank = 0, first_of_b = 0;
   for (const AdaptedProjection& own : adapted) {
     adapter_.parts[parts_++] = {own.first_output, own.outputs, first_rank, own.rank, first_of_b, own.scale / scale_};
@@ -86,8 +81,17 @@ void Linear::forward(const Tensor& x, const Tensor& y, const Tensor& addend,
   if (!y) return;
   Matmul matmul{y, plain(widened(x)), transposed(widened(weight_)), 1, addend, bias_};
   if (dora_) matmul = {dora_->product(x.rows), matmul.left, matmul.right};
-  fp8_forward_ ? fp8_forward_->matmul(backend_, matmul, adapter_.columns) : backend_.matmul(matmul);
+  forward_.matmul(backend_, matmul, adapter_.columns);
   if (dora_) dora_->forward(y, matmul.out, dropout ? scaled_product(x, dropout) : matmul.out, bias_, addend);
+}
+
+void Linear::weight_backward(const Tensor& x, const Tensor& dy, const Tensor& d_weight) const {
+  Matmul matmul{d_weight, transposed(dy), plain(x), 1, d_weight};
+  if (fp8_.transposed_x) {
+    matmul.left = fp8_.transposed_dy.left(backend_, matmul.left);
+    matmul.right = fp8_.transposed_x.right(backend_, matmul.right);
+  }
+  backend_.matmul(matmul);
 }
 
 void Linear::adapter_backward(const Tensor& x, const Tensor& dy, const ModuleTensors& gradients,
@@ -111,15 +115,14 @@ void Linear::adapter_backward(const Tensor& x, const Tensor& dy, const ModuleTen
 
 void Linear::backward(const Tensor& x, const Tensor& dy, const Tensor& dx, const ModuleTensors& gradients,
                       const std::optional<LoraDropout>& dropout) const {
-  if (gradients.weight) backend_.matmul({gradients.weight, transposed(dy), plain(x), 1, gradients.weight});
+  if (gradients.weight) weight_backward(x, dy, gradients.weight);
   if (gradients.bias) backend_.add_column_sums(gradients.bias, dy);
   const Tensor dz = dora_ ? dora_->backward(dy, scaled_product(x, dropout), gradients.magnitudes) : dy;
   if (parts_ > 0) adapter_backward(x, dz, gradients, dropout);
   if (!dx) return;
   if (dora_ && dropout) dora_->keep_excess(dy);
   const std::int64_t terms = weight_.rows + (dropout ? 0 : adapter_.columns);  // a mask keeps the adapter's share apart
-  const Matmul matmul{dx, plain((dropout ? dy : dz).column_range(0, terms)), plain(weight_.top(terms))};
-  fp8_backward_ ? fp8_backward_->matmul(backend_, matmul, 0) : backend_.matmul(matmul);
+  backward_.matmul(backend_, {dx, plain((dropout ? dy : dz).column_range(0, terms)), plain(weight_.top(terms))}, 0);
   for (int part = 0; dropout && part < parts_; ++part) {
     const Tensor unmasked = Tensor::dense(dropout->scratch.data, dx.type, dx.rows, dx.columns);
     backend_.matmul({unmasked, plain(columns_of(lora_columns_of(dz), part)), plain(rows_of(placed_a(), part))});

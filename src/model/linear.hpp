@@ -31,9 +31,9 @@ struct AdaptedProjection {
 class Linear {
  public:
   /// Writes the adapter beside the weight, unless it `is_placed`. `identity` tells this module's dropout masks from all
-  /// others'. With `fp8`, those two matmuls are FP8; gradients of weights never are.
+  /// others'. The adapter's own thin matmuls are never FP8.
   Linear(Backend& backend, const ModuleTensors& weights, const std::vector<AdaptedProjection>& adapted,
-         std::uint64_t identity, const Fp8Buffers* fp8, const DoraBuffers* dora = nullptr, bool is_placed = false);
+         std::uint64_t identity, const Fp8Buffers& fp8, const DoraBuffers* dora = nullptr, bool is_placed = false);
 
   /// y also gets `addend`, if there is one. Without `y` it only fills the LoRA columns of `x`, for backward().
   void forward(const Tensor& x, const Tensor& y, const Tensor& addend, const std::optional<LoraDropout>& dropout) const;
@@ -55,6 +55,7 @@ class Linear {
   [[nodiscard]] Tensor scaled_product(const Tensor& x, const std::optional<LoraDropout>& dropout) const;
   [[nodiscard]] Tensor weight_of(int part) const;
   [[nodiscard]] Tensor outputs_of(const Tensor& y, int part) const;
+  void weight_backward(const Tensor& x, const Tensor& dy, const Tensor& d_weight) const;
   void adapter_backward(const Tensor& x, const Tensor& dy, const ModuleTensors& gradients,
                         const std::optional<LoraDropout>& dropout) const;
 
@@ -66,7 +67,8 @@ class Linear {
   bool has_one_scale_ = true;
   std::uint64_t identity_;
   std::optional<Dora> dora_;
-  mutable std::optional<Fp8Matmul> fp8_forward_, fp8_backward_;
+  Fp8Buffers fp8_;
+  mutable WeightMatmul forward_{fp8_.tokens, fp8_.weight}, backward_{fp8_.tokens, fp8_.transposed_weight};
 };
 
 }  // namespace dpo

@@ -78,7 +78,7 @@ struct Job {
   ModelSpec reference;
   bool trains = false;
   DType compute_type = DType::float32;
-  bool is_fp8 = false;  ///< in the layers' large products
+  Fp8Products fp8;
   float dropout = 0;
   RouterLoss router_loss;
   bool starts_as_reference = false;  ///< until its first update, the policy computes what the reference does
@@ -87,7 +87,8 @@ struct Job {
   [[nodiscard]] bool trains_head() const { return trains && (!policy.adapter || policy.adapter->saves_head()); }
   /// The job that scores an own copy of the reference before the policy is loaded.
   [[nodiscard]] Job reference_alone() const {
-    return {.policy = reference, .compute_type = compute_type, .is_fp8 = is_fp8, .router_loss = router_loss};
+    return {
+        .policy = reference, .compute_type = compute_type, .fp8 = {.forward = fp8.forward}, .router_loss = router_loss};
   }
 };
 

@@ -62,9 +62,10 @@ class Step {
     const double attention_again = again - attention + std::min(in_gradients, attention / waves_);
     const double selective = in_gradients + (layout_.recomputes_selectively ? saving : 0);
     const double head = (job_.trains_head() ? 2 : 1) + (layout_.saving_layers > 0 ? 0 : 1);
-    const double backward = overlap(policy_pass(matmuls + 0.75 * again, 2.5 + attention_again, head) +
-                                        selective * recomputing() + dequantizing(units_.base),
-                                    fetch + offload + reducing());
+    const double backward =
+        overlap(policy_pass(matmuls + 0.75 * again, 2.5 + attention_again, head, job_.trains_all() ? 2 : 1) +
+                    selective * recomputing() + dequantizing(units_.base),
+                fetch + offload + reducing());
     // Activations get little of the link until a shared update is over.
     const bool is_held_up = layout_.offloads_activations && layout_.shares_update();
     const double first_passes = (is_held_up ? 0 : forward / waves_) + (layout_.precomputes_reference ? 0 : reference);
@@ -85,19 +86,23 @@ class Step {
   }
 
  private:
-  /// So many times the forward work of a model's linear layers, of its mixers and of its head.
-  [[nodiscard]] double pass(const ModelCost& cost, const ForwardWork& work, double layers, double mixers,
-                            double head) const {
-    const double weight_gradients = job_.trains_all() && layers >= 2 ? 1 : 0;
-    const double rounded = job_.is_fp8 ? layers - weight_gradients : 0;
+  /// So many times the forward work of a model's linear layers, of its mixers and of its head. Of the first, so many
+  /// give `gradients`.
+  [[nodiscard]] double pass(const ModelCost& cost, const ForwardWork& work, double layers, double mixers, double head,
+                            double gradients = 0) const {
+    const double rounded = (job_.fp8.forward ? layers - gradients : 0) + (job_.fp8.backward ? gradients : 0);
     const double operations = share_ * ((layers - rounded + rounded / kFp8Gain) * work.layers +
                                         kMixerSlowdown * mixers * work.mixers + head * work.head);
     // LoRA's thin matmuls nearly double the passes over activations.
     const double moved = bytes_per_step(cost.values_moved) * (job_.policy.adapter ? 1.8 : 1);
     const double slowdown = hardware_.is_gpu && job_.compute_type == DType::float32 ? 15 : 1;
     // FP8 reads 2 bytes and writes 1 of each operand: the weights once a wave, and a module's input or its output.
-    const double rounding = 3 * (waves_ * cost.linear_weights + tokens_ * cost.linear_values / 2);
-    return operations * slowdown / (speed_.matmul * busy_) + (layers * moved + rounded * rounding) / speed_.memory +
+    // A weight's gradient takes both of those, and reads them twice to transpose them.
+    const double of_weights = job_.fp8.backward && gradients > 1 ? 1 : 0;
+    const double rounding =
+        (rounded - of_weights) * 3 * (waves_ * cost.linear_weights + tokens_ * cost.linear_values / 2) +
+        of_weights * 5 * tokens_ * cost.linear_values;
+    return operations * slowdown / (speed_.matmul * busy_) + (layers * moved + rounding) / speed_.memory +
            layers * beyond_dense(cost);
   }
   /// What experts add to a pass: slower products, and each chunk reads them all, after dequantizing them.
@@ -106,8 +111,8 @@ class Step {
     const double values = chunks_ * cost.all_expert_weights * (job_.policy.format == Format::dense ? 1 : 2.3);
     return operations / speed_.matmul + values * static_cast<double>(size_of(job_.compute_type)) / speed_.memory;
   }
-  [[nodiscard]] double policy_pass(double layers, double mixers, double head) const {
-    return pass(workload_.cost, workload_.work, layers, mixers, head);
+  [[nodiscard]] double policy_pass(double layers, double mixers, double head, double gradients = 0) const {
+    return pass(workload_.cost, workload_.work, layers, mixers, head, gradients);
   }
 
   /// What selective recompute does again; with LoRA, the adapters then read what it wrote.
@@ -196,7 +201,9 @@ double needed_operations(const Job& job, const ForwardWork& work, const ForwardW
 }
 
 double peak_operations(const Job& job, const Hardware& hardware) {
-  return speeds_of(hardware).matmul * (job.is_fp8 ? kFp8Gain : 1);
+  const double gradients = job.trains_all() ? 2.0 / 3 : 0.5;  // their share of the policy's products
+  const double rounded = job.fp8.forward ? 1 : job.fp8.backward ? gradients : 0;
+  return speeds_of(hardware).matmul / (1 - rounded + rounded / kFp8Gain);
 }
 
 double step_seconds(const Job& job, const JobUnits& units, const Layout& layout, const Workload& workload,

@@ -70,7 +70,7 @@ Machine::Machine(const World& world, const Options& options) : world_(world) {
     });
     take_gpu(gpus, options.share_gpus);
     world.together([&] {
-      if (options.fp8 && hardware_.has_fp8()) check_cublas_for_fp8(versions);
+      if (options.fp8 != "false" && hardware_.has_fp8()) check_cublas_for_fp8(versions);
       if (world.size() > 1) check_nccl(nccl_version());
     });
   }

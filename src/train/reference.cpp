@@ -35,7 +35,7 @@ std::optional<std::filesystem::path> cache_folder_of(const World& world, const R
         fmt::format("{} {} {} {} {} {} {}", fingerprint_of(model.folder / "config.json", sources.base),
                     model.adapter ? fingerprint_of(model.adapter_folder / "adapter_config.json", sources.adapter) : 0,
                     static_cast<int>(model.format), spec.hardware.is_gpu, static_cast<int>(spec.job.compute_type),
-                    spec.job.is_fp8, is_dpo(spec.options) ? spec.options.ld_alpha.value_or(1) : 1);
+                    spec.job.fp8.forward, is_dpo(spec.options) ? spec.options.ld_alpha.value_or(1) : 1);
   });
   return *root / "reference" / fmt::format("{:016x}", XXH3_64bits(key.data(), key.size()));
 }

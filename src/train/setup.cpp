@@ -325,8 +325,8 @@ Job Setup::job(const Hardware& hardware, bool trains) {
                              (!is_rounded(job.reference.format) && !is_rounded(job.policy.format))) &&
                             !drops;
   job.router_loss = router_loss_of(job.policy.architecture, options_, trains, notes);
-  job.is_fp8 = options_.fp8;
-  if (job.is_fp8) check_fp8(job, hardware);
+  job.fp8 = {.forward = options_.fp8 == "true", .backward = trains && options_.fp8 != "false"};
+  if (job.fp8.any()) check_fp8(job, hardware);
   return job;
 }
 

@@ -252,7 +252,7 @@ TEST(GpuFp8, AgreesWithPortable) {
   const auto run = [](Workbench bench) {
     std::vector<std::vector<std::uint8_t>> bytes;
     const auto rounded = [&](const Operand& values, const Fp8Gain& tail, bool is_right) {
-      const Operand codes{bench.zeros(DType::uint8, values.rows(), values.columns(), 16), is_right,
+      const Operand codes{bench.zeros(DType::uint8, values.rows(), round_up(values.columns(), kFp8Terms), 16), is_right,
                           bench.zeros(kFloat, values.rows())};
       bench.on.to_fp8(codes, values, tail);
       for (const Tensor& part : {codes.tensor, codes.scales}) bytes.push_back(bench.download<std::uint8_t>(part));
@@ -264,14 +264,18 @@ TEST(GpuFp8, AgreesWithPortable) {
                      bench.values(kTokens, 1040), bench.values(1040)});
     bench.on.matmul(
         {dx, rounded(plain(bench.values(kTokens, 1040)), {}, false), rounded(transposed(weight), {}, true)});
-    return std::tuple(bytes, bench.floats(y), bench.floats(dx));
+    const Tensor d_weight = bench.random(kFloat, 1040, kMlp + 48);
+    bench.on.matmul({d_weight, rounded(transposed(bench.values(kTokens, 1040)), {}, false),
+                     rounded(transposed(x), {}, true), 1, d_weight});
+    return std::tuple(bytes, bench.floats(y), bench.floats(dx), bench.floats(d_weight));
   };
-  const auto [wanted_bytes, wanted_y, wanted_dx] = run({*make_portable_backend(kThreads), kFloat});
-  const auto [bytes, y, dx] = run({*make_cuda_backend(0), DType::bfloat16});
+  const auto [wanted_bytes, wanted_y, wanted_dx, wanted_d_weight] = run({*make_portable_backend(kThreads), kFloat});
+  const auto [bytes, y, dx, d_weight] = run({*make_cuda_backend(0), DType::bfloat16});
   for (std::size_t i = 0; i < bytes.size(); ++i) EXPECT_TRUE(bytes[i] == wanted_bytes[i]) << "codes or scales " << i;
   // The tensor cores' shorter sums may cost as much as rounding the result to bf16 twice.
   EXPECT_LT(relative_error(y, wanted_y), 0x1p-7);
   EXPECT_LT(relative_error(dx, wanted_dx), 0x1p-7);
+  EXPECT_LT(relative_error(d_weight, wanted_d_weight), 0x1p-7);
 }
 
 INSTANTIATE_TEST_SUITE_P(Operations, GpuTwin, testing::ValuesIn(kOperations),

@@ -44,7 +44,7 @@ void check(Backend& backend, DType type, float probability, double tolerance) {
   Arena counting;
   take(counting);
   Arena arena(backend, counting.footprint());
-  const Linear linear(backend, weights, {kParts.begin(), kParts.end()}, 0, nullptr, take(arena).data());
+  const Linear linear(backend, weights, {kParts.begin(), kParts.end()}, 0, {}, take(arena).data());
   const Tensor y = bench.zeros(type, kTokens, kOutputs), dx = bench.zeros(type, kTokens, kInputs);
   linear.forward(x, y, addend, dropout);
   linear.backward(x, dy, dx, gradients, dropout);

@@ -4,6 +4,7 @@
 
 #include <gtest/gtest.h>
 
+#include "src/model/decoder_shape.hpp"
 #include "tests/kernels/workbench.hpp"
 
 namespace dpo::test {
@@ -12,11 +13,11 @@ namespace {
 constexpr std::int64_t kTokens = 37, kInputs = 272, kOutputs = 336, kRank = 4, kLoraColumns = 64;
 
 struct Results {
-  std::vector<float> y, dx;
+  std::vector<float> y, dx, d_weight;
 };
 
 /// `b_spread` of 0 leaves the adapter out.
-Results pass(bool is_fp8, float b_spread, bool has_dropout = false) {
+Results pass(Fp8Products fp8, float b_spread, bool has_dropout = false) {
   const auto backend = make_portable_backend(1);
   Workbench bench(*backend, DType::float32);
   const Tensor x = bench.values(kTokens, kInputs, kLoraColumns), dy = bench.values(kTokens, kOutputs, kLoraColumns);
@@ -27,12 +28,17 @@ Results pass(bool is_fp8, float b_spread, bool has_dropout = false) {
     weights.lora_a = bench.random(bench.type, kRank, kInputs, 0, 0.04F);
     weights.lora_b = bench.random(bench.type, kOutputs, kRank, 0, b_spread);
   }
-  const ModuleTensors gradients{.lora_a = bench.zeros(bench.type, kRank, kInputs),
+  const ModuleTensors gradients{.weight = b_spread > 0 ? Tensor{} : bench.random(bench.type, kOutputs, kInputs),
+                                .lora_a = bench.zeros(bench.type, kRank, kInputs),
                                 .lora_b = bench.zeros(bench.type, kOutputs, kRank)};
-  const auto take = [](Arena& arena) {
-    return Fp8Buffers{{arena, kTokens, kOutputs + kLoraColumns},
-                      {arena, kOutputs, kInputs + kLoraColumns},
-                      {arena, kInputs, kOutputs + kLoraColumns}};
+  const auto take = [&](Arena& arena) {
+    Fp8Buffers buffers{{arena, kTokens, kOutputs + kLoraColumns},
+                       {arena, kOutputs, kInputs + kLoraColumns},
+                       {arena, kInputs, kOutputs + kLoraColumns},
+                       {arena, kOutputs, kTokens},
+                       {arena, kInputs, kTokens}};
+    if (!fp8.forward) buffers.weight = {};
+    return fp8.any() ? buffers : Fp8Buffers{};
   };
   Arena counting;
   take(counting);
@@ -41,11 +47,11 @@ Results pass(bool is_fp8, float b_spread, bool has_dropout = false) {
   std::optional<LoraDropout> dropout;
   if (has_dropout) dropout = {{bench.zeros(DType::int32, kTokens), 1, 0.3F}, bench.zeros(bench.type, kTokens, kInputs)};
 
-  const Linear linear(*backend, weights, parts, 0, is_fp8 ? &buffers : nullptr);
+  const Linear linear(*backend, weights, parts, 0, buffers);
   const Tensor y = bench.zeros(bench.type, kTokens, kOutputs), dx = bench.zeros(bench.type, kTokens, kInputs);
   linear.forward(x, y, {}, dropout);
   linear.backward(x, dy, dx, gradients, dropout);
-  return {bench.floats(y), bench.floats(dx)};
+  return {bench.floats(y), bench.floats(dx), b_spread > 0 ? std::vector<float>{} : bench.floats(gradients.weight)};
 }
 
 std::vector<float> minus(std::vector<float> left, const std::vector<float>& right) {
@@ -55,19 +61,30 @@ std::vector<float> minus(std::vector<float> left, const std::vector<float>& righ
 
 // A factor with 3 bits of mantissa is off by about 2.7%, so a product by 3.8%.
 constexpr double kTolerance = 0.05;
+constexpr Fp8Products kNone, kAll{true, true}, kBackward{false, true};
 
 TEST(Fp8Linear, IsOffByWhatItsFactorsLose) {
   for (const bool has_dropout : {false, true}) {
-    const Results got = pass(true, 0.2F, has_dropout), wanted = pass(false, 0.2F, has_dropout);
+    const Results got = pass(kAll, 0.2F, has_dropout), wanted = pass(kNone, 0.2F, has_dropout);
     EXPECT_LT(relative_error(got.y, wanted.y), kTolerance);
     EXPECT_LT(relative_error(got.dx, wanted.dx), kTolerance);
     EXPECT_GT(relative_error(got.y, wanted.y), kTolerance / 5);
   }
 }
 
+TEST(Fp8Linear, BackwardRoundsTheGradientsAlone) {
+  for (const float b_spread : {0.0F, 0.2F}) {
+    const Results got = pass(kBackward, b_spread), wanted = pass(kNone, b_spread);
+    EXPECT_EQ(got.y, wanted.y);
+    EXPECT_NEAR(relative_error(got.dx, wanted.dx), 0.035, kTolerance - 0.035);
+    if (b_spread > 0) continue;
+    EXPECT_NEAR(relative_error(got.d_weight, wanted.d_weight), 0.035, kTolerance - 0.035);
+  }
+}
+
 TEST(Fp8Linear, AYoungAdapterIsNeitherLostNorMovesHowTheBaseRounds) {
-  const auto share = [](bool is_fp8) { return minus(pass(is_fp8, 1e-6F).y, pass(is_fp8, 0).y); };
-  EXPECT_LT(relative_error(share(true), share(false)), 2 * kTolerance);  // float32 sums blur so small a share too
+  const auto share = [](Fp8Products fp8) { return minus(pass(fp8, 1e-6F).y, pass(fp8, 0).y); };
+  EXPECT_LT(relative_error(share(kAll), share(kNone)), 2 * kTolerance);  // float32 sums blur so small a share too
 }
 
 }  // namespace

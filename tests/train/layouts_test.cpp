@@ -240,7 +240,8 @@ INSTANTIATE_TEST_SUITE_P(GpuFloat32, HostUpdates, testing::Values(Mode::gpu_floa
 
 TEST(Fp8, IsRefusedWithoutHopper) {
   const Scratch scratch;
-  EXPECT_TRUE(ended(run_case("lora-all", {"--fp8", "--device", "cpu", "--output_dir", scratch / "run"}), 2, "Hopper"));
+  for (const char* flag : {"--fp8", "--fp8=backward"})
+    EXPECT_TRUE(ended(run_case("lora-all", {flag, "--device", "cpu", "--output_dir", scratch / "run"}), 2, "Hopper"));
 }
 
 TEST(GpuFp8, StartsAtLnTwoAndFollowsBf16) {
@@ -259,6 +260,25 @@ TEST(GpuFp8, StartsAtLnTwoAndFollowsBf16) {
     // Each product is off by 3.8%, and a gradient passes through a dozen or so.
     EXPECT_NEAR(ratio("grad_norm", 0), 1, 0.15) << name;
     EXPECT_NEAR(ratio("loss", 5), 1, 0.15) << name;
+  }
+}
+
+TEST(GpuFp8, BackwardKeepsTheScoresOfBf16) {
+  if (const std::string reason = why_not(Mode::gpu_bf16); !reason.empty()) GTEST_SKIP() << reason;
+  for (const char* name : {"lora-all", "full-qwen2"}) {
+    const Scratch scratch;
+    const Words where = options_for(Mode::gpu_bf16);
+    const Outcome rounded = run_case(name, where + Words{"--fp8", "backward", "--output_dir", scratch / "fp8"});
+    if (ended(rounded, 2, "Hopper")) GTEST_SKIP() << rounded.err;
+    ASSERT_TRUE(ended(rounded, 0));
+    ASSERT_TRUE(ended(run_case(name, where + Words{"--output_dir", scratch / "bf16"}), 0));
+    const auto ratio = [&](const char* metric, int step) {
+      return series(scratch / "fp8", metric)[step] / series(scratch / "bf16", metric)[step];
+    };
+    for (const char* metric : {"loss", "logps/chosen", "logps/rejected"}) EXPECT_EQ(ratio(metric, 0), 1) << name;
+    EXPECT_NE(ratio("grad_norm", 0), 1) << name;
+    EXPECT_NEAR(ratio("grad_norm", 0), 1, 0.05) << name;
+    EXPECT_NEAR(ratio("loss", 5), 1, 0.05) << name;
   }
 }
 

@@ -17,7 +17,7 @@ struct ModelOptions {
   std::string dtype = "float32";
   bool bf16 = true;
   bool fp16 = false;
-  bool fp8 = false;
+  std::string fp8 = "false";
   bool random_weights = false;
 
   // Quantization
