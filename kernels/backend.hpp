@@ -125,6 +125,32 @@ struct Dropout {
   float probability = 0;
 };
 
+/// Dropout on the inputs of a chunk's adapters.
+struct LoraDropout {
+  Dropout mask;
+  Tensor scratch;  ///< [tokens, at least the inputs]
+
+  [[nodiscard]] Tensor room_for(const Tensor& like) const {
+    return Tensor::dense(scratch.data, like.type, like.rows, like.columns);
+  }
+};
+
+/// What one adapted projection makes of a `wide` matrix, after dropout if that has a probability. Each is optional:
+///   narrowed = scale * wide * factor
+///   sums += gain * wide' * thin
+struct ThinProducts {
+  Tensor wide;  ///< [tokens, width]
+  LoraDropout dropout;
+  Tensor narrowed;  ///< [tokens, rank]
+  Operand factor;   ///< [width, rank]
+  float scale = 1;
+  Operand sums;  ///< float32 [width, rank]
+  Tensor thin;   ///< [tokens, rank]
+  float gain = 1;
+
+  [[nodiscard]] std::int64_t rank() const { return narrowed ? narrowed.columns : thin.columns; }
+};
+
 /// Value i is a function of (seed, first + i) alone: center + spread * (a normal or a uniform in [-1, 1]).
 struct RandomFill {
   std::uint64_t seed = 0;
@@ -210,6 +236,15 @@ class Backend : public Device {
   virtual void glu(const Tensor& out, const Glu& glu) = 0;
   /// The gradients may replace `glu`'s own tensors.
   virtual void glu_backward(const Glu& glu, const Tensor& d_out, const Tensor& d_gate, const Tensor& d_up) = 0;
+  /// A matmul into `glu`'s gate and up, which lie side by side, and then glu(). Unless it `keeps` those two, they may
+  /// stay unwritten.
+  virtual void matmul_glu(const Matmul& product, const Glu& glu, const Tensor& out, bool keeps) = 0;
+  /// A matmul into the `d_out` of glu_backward(), which may stay unwritten, and then that in place.
+  virtual void matmul_glu_backward(const Matmul& product, const Glu& glu) = 0;
+  virtual void thin_products(const ThinProducts& products) = 0;
+  /// out += left * right, masked.
+  virtual void add_dropped_product(const Tensor& out, const Tensor& left, const Tensor& right,
+                                   const LoraDropout& dropout) = 0;
   /// out = the masked input + addend (optional).
   virtual void drop(const Tensor& out, const Tensor& input, const Tensor& addend, const Dropout& dropout) = 0;
   virtual void place_adapter(const AdapterPlacement& placement) = 0;

@@ -64,6 +64,30 @@ class Formulas : public Backend {
       this->template over_runs<Gated::template Backward>("glu_backward", d_out, glu, d_out, d_gate, d_up);
     });
   }
+  // The next four are definitions. A GPU's kernels have the same results without the values in between.
+  void matmul_glu(const Matmul& product, const Glu& gated, const Tensor& out, bool /*keeps*/) override {
+    matmul(product);
+    glu(out, gated);
+  }
+  void matmul_glu_backward(const Matmul& product, const Glu& gated) override {
+    matmul(product);
+    glu_backward(gated, product.out, gated.gate, gated.up);
+  }
+  void thin_products(const ThinProducts& products) override {
+    const auto& [whole, dropout, narrowed, factor, scale, sums, thin, gain] = products;
+    const bool drops = dropout.mask.probability > 0;
+    const Tensor wide = drops ? dropout.room_for(whole) : whole;
+    if (drops) drop(wide, whole, {}, dropout.mask);
+    if (narrowed) matmul({narrowed, plain(wide), factor, scale});
+    if (!thin) return;
+    const Tensor &left = sums.is_transposed ? thin : wide, &right = sums.is_transposed ? wide : thin;
+    matmul({sums.tensor, transposed(left), plain(right), gain, sums.tensor});
+  }
+  void add_dropped_product(const Tensor& out, const Tensor& left, const Tensor& right,
+                           const LoraDropout& dropout) override {
+    matmul({dropout.room_for(out), plain(left), plain(right)});
+    drop(out, dropout.room_for(out), out, dropout.mask);
+  }
   void copy_heads(const Heads& out, const Heads& input, std::int64_t heads, std::int64_t head_size) override {
     over_runs<math::CopyHeads>("copy_heads", out.tensor.column_range(0, heads * head_size), out, input, head_size);
   }

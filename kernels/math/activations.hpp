@@ -152,6 +152,21 @@ struct Gelu {
 
 template <typename Activation>
 struct Gated {
+  template <int Width>
+  static DPO_HOST_DEVICE Floats<Width> of(const Floats<Width>& gate, Floats<Width> up) {
+    for (int i = 0; i < Width; ++i) up.at[i] *= Activation::of(gate.at[i]).value;
+    return up;
+  }
+  /// Turns `gate` and `up` into their gradients.
+  template <int Width>
+  static DPO_HOST_DEVICE void back(Floats<Width>& gate, Floats<Width>& up, const Floats<Width>& d_product) {
+    for (int i = 0; i < Width; ++i) {
+      const Activated activated = Activation::of(gate.at[i]);
+      gate.at[i] = d_product.at[i] * up.at[i] * activated.slope;
+      up.at[i] = d_product.at[i] * activated.value;
+    }
+  }
+
   template <typename T, int Width>
   struct Forward {
     Tensor out;
@@ -159,9 +174,7 @@ struct Gated {
 
     DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t run) const {
       const auto gate = load<Width>(glu.gate.row<T>(row) + run * Width);
-      auto up = load<Width>(glu.up.row<T>(row) + run * Width);
-      for (int i = 0; i < Width; ++i) up.at[i] *= Activation::of(gate.at[i]).value;
-      store(out.row<T>(row) + run * Width, up);
+      store(out.row<T>(row) + run * Width, of(gate, load<Width>(glu.up.row<T>(row) + run * Width)));
     }
   };
 
@@ -173,12 +186,7 @@ struct Gated {
     DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t run) const {
       auto gate = load<Width>(glu.gate.row<T>(row) + run * Width);
       auto up = load<Width>(glu.up.row<T>(row) + run * Width);
-      const auto d_product = load<Width>(d_out.row<T>(row) + run * Width);
-      for (int i = 0; i < Width; ++i) {
-        const Activated activated = Activation::of(gate.at[i]);
-        gate.at[i] = d_product.at[i] * up.at[i] * activated.slope;
-        up.at[i] = d_product.at[i] * activated.value;
-      }
+      back(gate, up, load<Width>(d_out.row<T>(row) + run * Width));
       store(d_gate.row<T>(row) + run * Width, gate);
       store(d_up.row<T>(row) + run * Width, up);
     }
@@ -206,18 +214,32 @@ struct CopyHeads {
   }
 };
 
+/// Which values of a row dropout keeps. One hash decides for four neighbours.
+class RowMask {
+ public:
+  DPO_HOST_DEVICE RowMask(const Dropout& dropout, std::uint32_t key)
+      : stream_(hash(dropout.seed, key)), least_(static_cast<std::uint32_t>(rintf(dropout.probability * 0x1p16F))) {}
+
+  [[nodiscard]] DPO_HOST_DEVICE bool keeps(std::uint32_t column) const {
+    return static_cast<std::uint16_t>(hash(stream_, column / 4) >> (column % 4 * 16)) >= least_;
+  }
+
+ private:
+  std::uint64_t stream_;
+  std::uint32_t least_;
+};
+
 template <typename T, int Width>
 struct Drop {
   Tensor out, input, addend;
   Dropout dropout;
 
   DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t run) const {
-    const std::uint64_t stream = hash(dropout.seed, *dropout.row_keys.row<std::uint32_t>(row));
+    const RowMask mask(dropout, *dropout.row_keys.row<std::uint32_t>(row));
     const auto values = load<Width>(input.row<T>(row) + run * Width);
     auto sum = addend.data ? load<Width>(addend.row<T>(row) + run * Width) : Floats<Width>{};
     for (int i = 0; i < Width; ++i) {
-      const bool is_kept = uniform(hash(stream, run * Width + i)) >= dropout.probability;
-      if (is_kept) sum.at[i] += values.at[i] / (1.0F - dropout.probability);
+      if (mask.keeps(run * Width + i)) sum.at[i] += values.at[i] * (1 / (1 - dropout.probability));
     }
     store(out.row<T>(row) + run * Width, sum);
   }

@@ -46,21 +46,22 @@ struct Fp8Buffers {
   Fp8Buffer transposed_x;       ///< [inputs, tokens], likewise
 };
 
-/// Matmuls of tokens with one weight, in FP8 if that has a buffer. It is rounded for the first, and serves the others.
-class WeightMatmul {
+/// Rounds the operands of matmuls with one weight, if that has a buffer. It is rounded for the first, and serves the
+/// others.
+class WeightOperands {
  public:
-  WeightMatmul(const Fp8Buffer& tokens, const Fp8Buffer& weight) : tokens_buffer_(tokens), weight_buffer_(weight) {}
+  WeightOperands(const Fp8Buffer& tokens, const Fp8Buffer& weight) : tokens_buffer_(tokens), weight_buffer_(weight) {}
 
   /// The last `adapter_columns` that it sums over are an adapter's. A young B is far smaller than W, and would
   /// underflow beside it, so it takes a factor from its partner.
-  void matmul(Backend& backend, Matmul operands, std::int64_t adapter_columns) {
+  Matmul rounded(Backend& backend, Matmul operands, std::int64_t adapter_columns) {
     constexpr float kGain = 16;
     if (weight_buffer_) {
       if (!weight_) weight_ = weight_buffer_.right(backend, operands.right, {adapter_columns, kGain});
       operands.left = tokens_buffer_.left(backend, operands.left, {adapter_columns, 1 / kGain});
       operands.right = *weight_;
     }
-    backend.matmul(operands);
+    return operands;
   }
 
  private:

@@ -81,10 +81,22 @@ std::vector<LayerPass::Step> LayerPass::steps(const Chunk& chunk, const LayerMem
         std::none_of(sublayers.begin() + i + 1, sublayers.end(), mixes))
       rows = chunk.completion_tokens;
     const Kept kept = pass_.kept.empty() ? Kept{} : pass_.kept[index_][i];
-    const BlockCall call{
-        pass_.backend, pass_.tables,   pass_.shared, index_,        chunk,
-        rows,          activations[i], linears_,     weights_,      gradients_,
-        module,        dropout,        kept,         pass_.routers, pass_.is_backward && memory.attention.spans_wave()};
+    const BlockCall call{pass_.backend,
+                         pass_.tables,
+                         pass_.shared,
+                         index_,
+                         chunk,
+                         rows,
+                         activations[i],
+                         linears_,
+                         weights_,
+                         gradients_,
+                         module,
+                         dropout,
+                         kept,
+                         pass_.routers,
+                         pass_.is_backward && memory.attention.spans_wave(),
+                         pass_.is_backward || memory.saved.spans_wave()};
     all.push_back({sublayers[i], std::move(activations[i]), call, i == 0 ? input : Sublayer::input_of(call)});
   }
   return all;

@@ -40,24 +40,27 @@ Tensor Linear::outputs_of(const Tensor& y, int part) const {
   return y.column_range(adapter_.parts[part].first_output, adapter_.parts[part].outputs);
 }
 
-Dropout Linear::mask_of(const LoraDropout& dropout, int part) const {
-  return {dropout.mask.row_keys, math::hash(dropout.mask.seed, identity_ + part), dropout.mask.probability};
+LoraDropout Linear::dropout_of(const std::optional<LoraDropout>& dropout, int part) const {
+  LoraDropout own = dropout.value_or(LoraDropout{});
+  own.mask.seed = math::hash(own.mask.seed, identity_ + part);
+  return own;
 }
 
-Tensor Linear::drop(const Tensor& x, const LoraDropout& dropout, int part) const {
-  const Tensor dropped = Tensor::dense(dropout.scratch.data, x.type, x.rows, x.columns);
-  backend_.drop(dropped, x, {}, mask_of(dropout, part));
-  return dropped;
+void Linear::pad(const Tensor& lora_columns) const {
+  backend_.zero(lora_columns.column_range(adapter_.a.rows, adapter_.columns - adapter_.a.rows), Stream::compute);
 }
 
 void Linear::adapter_forward(const Tensor& x, const std::optional<LoraDropout>& dropout) const {
   if (parts_ == 0) return;
   const Tensor t = lora_columns_of(x);
   if (!dropout) return backend_.matmul({t, plain(x), transposed(placed_a()), scale_});
-  backend_.zero(t, Stream::compute);  // the columns that pad it
+  pad(t);
   for (int part = 0; part < parts_; ++part) {
-    backend_.matmul(
-        {columns_of(t, part), plain(drop(x, *dropout, part)), transposed(rows_of(placed_a(), part)), scale_});
+    backend_.thin_products({.wide = x,
+                            .dropout = dropout_of(dropout, part),
+                            .narrowed = columns_of(t, part),
+                            .factor = transposed(rows_of(placed_a(), part)),
+                            .scale = scale_});
   }
 }
 
@@ -69,20 +72,32 @@ Tensor Linear::scaled_product(const Tensor& x, const std::optional<LoraDropout>&
   }
   backend_.matmul({z, plain(lora_columns_of(x)), transposed(lora_columns_of(weight_))});
   for (int part = 0; part < parts_; ++part) {
-    const Tensor own = outputs_of(z, part);
-    backend_.matmul({own, plain(drop(x, *dropout, part)), transposed(weight_of(part)), 1, own});
+    const Tensor own = outputs_of(z, part), dropped = dropout->room_for(x);
+    backend_.drop(dropped, x, {}, dropout_of(dropout, part).mask);
+    backend_.matmul({own, plain(dropped), transposed(weight_of(part)), 1, own});
   }
   return z;
+}
+
+Matmul Linear::forward_product(const Tensor& x, const Tensor& y, const Tensor& addend) const {
+  Matmul matmul{y, plain(widened(x)), transposed(widened(weight_)), 1, addend, bias_};
+  if (dora_) matmul = {dora_->product(x.rows), matmul.left, matmul.right};
+  return forward_.rounded(backend_, matmul, adapter_.columns);
 }
 
 void Linear::forward(const Tensor& x, const Tensor& y, const Tensor& addend,
                      const std::optional<LoraDropout>& dropout) const {
   adapter_forward(x, dropout);
   if (!y) return;
-  Matmul matmul{y, plain(widened(x)), transposed(widened(weight_)), 1, addend, bias_};
-  if (dora_) matmul = {dora_->product(x.rows), matmul.left, matmul.right};
-  forward_.matmul(backend_, matmul, adapter_.columns);
+  const Matmul matmul = forward_product(x, y, addend);
+  backend_.matmul(matmul);
   if (dora_) dora_->forward(y, matmul.out, dropout ? scaled_product(x, dropout) : matmul.out, bias_, addend);
+}
+
+void Linear::forward_glu(const Tensor& x, const Tensor& y, const Glu& glu, const Tensor& out, bool keeps,
+                         const std::optional<LoraDropout>& dropout) const {
+  forward(x, dora_ ? y : Tensor{}, {}, dropout);
+  dora_ ? backend_.glu(out, glu) : backend_.matmul_glu(forward_product(x, y, {}), glu, out, keeps);
 }
 
 void Linear::weight_backward(const Tensor& x, const Tensor& dy, const Tensor& d_weight) const {
@@ -97,38 +112,64 @@ void Linear::weight_backward(const Tensor& x, const Tensor& dy, const Tensor& d_
 void Linear::adapter_backward(const Tensor& x, const Tensor& dy, const ModuleTensors& gradients,
                               const std::optional<LoraDropout>& dropout) const {
   const Tensor dt = lora_columns_of(dy);
-  backend_.matmul({dt, plain(dy), plain(lora_columns_of(weight_)), scale_});
+  pad(dt);
   const bool is_one_matmul = !dropout && has_one_scale_;
   for (int part = 0; part < parts_; ++part) {
     const LoraPart& own = adapter_.parts[part];
     const Tensor d_b =
         Tensor::dense(gradients.lora_b.row<float>(own.first_of_b), DType::float32, own.outputs, own.rank);
-    backend_.matmul({d_b, transposed(outputs_of(dy, part)), plain(columns_of(lora_columns_of(x), part)), 1, d_b});
+    backend_.thin_products({.wide = outputs_of(dy, part),
+                            .narrowed = columns_of(dt, part),
+                            .factor = plain(columns_of(lora_columns_of(weight_of(part)), part)),
+                            .scale = scale_,
+                            .sums = plain(d_b),
+                            .thin = columns_of(lora_columns_of(x), part)});
     if (is_one_matmul) continue;
-    const Tensor d_a = rows_of(gradients.lora_a, part);
-    backend_.matmul(
-        {d_a, transposed(columns_of(dt, part)), plain(dropout ? drop(x, *dropout, part) : x), own.gain, d_a});
+    backend_.thin_products({.wide = x,
+                            .dropout = dropout_of(dropout, part),
+                            .sums = transposed(rows_of(gradients.lora_a, part)),
+                            .thin = columns_of(dt, part),
+                            .gain = own.gain});
   }
   const Tensor& d_a = gradients.lora_a;
   if (is_one_matmul) backend_.matmul({d_a, transposed(dt.column_range(0, d_a.rows)), plain(x), 1, d_a});
 }
 
-void Linear::backward(const Tensor& x, const Tensor& dy, const Tensor& dx, const ModuleTensors& gradients,
-                      const std::optional<LoraDropout>& dropout) const {
+Tensor Linear::add_gradients(const Tensor& x, const Tensor& dy, const ModuleTensors& gradients,
+                             const std::optional<LoraDropout>& dropout) const {
   if (gradients.weight) weight_backward(x, dy, gradients.weight);
   if (gradients.bias) backend_.add_column_sums(gradients.bias, dy);
   const Tensor dz = dora_ ? dora_->backward(dy, scaled_product(x, dropout), gradients.magnitudes) : dy;
   if (parts_ > 0) adapter_backward(x, dz, gradients, dropout);
+  return dz;
+}
+
+Matmul Linear::backward_product(const Tensor& dy, const Tensor& dx, bool has_adapter) const {
+  const std::int64_t terms = weight_.rows + (has_adapter ? adapter_.columns : 0);
+  return backward_.rounded(backend_, {dx, plain(dy.column_range(0, terms)), plain(weight_.top(terms))}, 0);
+}
+
+void Linear::backward(const Tensor& x, const Tensor& dy, const Tensor& dx, const ModuleTensors& gradients,
+                      const std::optional<LoraDropout>& dropout) const {
+  const Tensor dz = add_gradients(x, dy, gradients, dropout);
   if (!dx) return;
-  if (dora_ && dropout) dora_->keep_excess(dy);
-  const std::int64_t terms = weight_.rows + (dropout ? 0 : adapter_.columns);  // a mask keeps the adapter's share apart
-  backward_.matmul(backend_, {dx, plain((dropout ? dy : dz).column_range(0, terms)), plain(weight_.top(terms))}, 0);
-  for (int part = 0; dropout && part < parts_; ++part) {
-    const Tensor unmasked = Tensor::dense(dropout->scratch.data, dx.type, dx.rows, dx.columns);
-    backend_.matmul({unmasked, plain(columns_of(lora_columns_of(dz), part)), plain(rows_of(placed_a(), part))});
-    if (dora_) backend_.matmul({unmasked, plain(outputs_of(dz, part)), plain(weight_of(part)), 1, unmasked});
-    backend_.drop(dx, unmasked, dx, mask_of(*dropout, part));
+  if (!dropout) return backend_.matmul(backward_product(dz, dx, /*has_adapter=*/true));
+  if (dora_) dora_->keep_excess(dy);
+  backend_.matmul(backward_product(dy, dx, /*has_adapter=*/false));  // a mask keeps the adapter's share apart
+  for (int part = 0; part < parts_; ++part) {
+    const LoraDropout own = dropout_of(dropout, part);
+    backend_.add_dropped_product(dx, columns_of(lora_columns_of(dz), part), rows_of(placed_a(), part), own);
+    if (dora_) backend_.add_dropped_product(dx, outputs_of(dz, part), weight_of(part), own);
   }
+}
+
+void Linear::backward_glu(const Tensor& x, const Tensor& dy, const Tensor& dx, const Glu& glu,
+                          const ModuleTensors& gradients, const std::optional<LoraDropout>& dropout) const {
+  if (dropout && parts_ > 0) {
+    backward(x, dy, dx, gradients, dropout);
+    return backend_.glu_backward(glu, dx, glu.gate, glu.up);
+  }
+  backend_.matmul_glu_backward(backward_product(add_gradients(x, dy, gradients, {}), dx, /*has_adapter=*/true), glu);
 }
 
 }  // namespace dpo

@@ -11,12 +11,6 @@
 
 namespace dpo {
 
-/// Dropout on the inputs of a chunk's adapters.
-struct LoraDropout {
-  Dropout mask;
-  Tensor scratch;  ///< [tokens, at least the inputs]
-};
-
 /// One adapted projection of a module.
 struct AdaptedProjection {
   std::int64_t first_output, outputs, rank;
@@ -41,20 +35,34 @@ class Linear {
   void backward(const Tensor& x, const Tensor& dy, const Tensor& dx, const ModuleTensors& gradients,
                 const std::optional<LoraDropout>& dropout) const;
 
+  /// forward() into `y`, which is `glu`'s gate and up, and then Backend::glu(); see Backend::matmul_glu().
+  void forward_glu(const Tensor& x, const Tensor& y, const Glu& glu, const Tensor& out, bool keeps,
+                   const std::optional<LoraDropout>& dropout) const;
+  /// backward() for an `x` that came from `glu`, whose tensors then become their gradients. `dx` is scratch.
+  void backward_glu(const Tensor& x, const Tensor& dy, const Tensor& dx, const Glu& glu, const ModuleTensors& gradients,
+                    const std::optional<LoraDropout>& dropout) const;
+
  private:
+  /// The two large matmuls, with their operands rounded if they are FP8.
+  [[nodiscard]] Matmul forward_product(const Tensor& x, const Tensor& y, const Tensor& addend) const;
+  [[nodiscard]] Matmul backward_product(const Tensor& dy, const Tensor& dx, bool has_adapter) const;
   [[nodiscard]] Tensor lora_columns_of(const Tensor& tensor) const;
   [[nodiscard]] Tensor placed_a() const;
   [[nodiscard]] Tensor widened(const Tensor& tensor) const;
   /// The LoRA columns, or the rows of A, that belong to one adapted projection.
   [[nodiscard]] Tensor columns_of(const Tensor& lora_columns, int part) const;
   [[nodiscard]] Tensor rows_of(const Tensor& a, int part) const;
-  [[nodiscard]] Dropout mask_of(const LoraDropout& dropout, int part) const;
-  [[nodiscard]] Tensor drop(const Tensor& x, const LoraDropout& dropout, int part) const;
+  [[nodiscard]] LoraDropout dropout_of(const std::optional<LoraDropout>& dropout, int part) const;
+  /// Zeroes the LoRA columns that belong to no projection.
+  void pad(const Tensor& lora_columns) const;
   void adapter_forward(const Tensor& x, const std::optional<LoraDropout>& dropout) const;
   /// What DoRA's gains act on: [x t] [W B]', in float32. Under dropout, each projection has its own dropped x.
   [[nodiscard]] Tensor scaled_product(const Tensor& x, const std::optional<LoraDropout>& dropout) const;
   [[nodiscard]] Tensor weight_of(int part) const;
   [[nodiscard]] Tensor outputs_of(const Tensor& y, int part) const;
+  /// Adds to all `gradients`, and returns that of the large product: `dy`, unless DoRA scales it.
+  Tensor add_gradients(const Tensor& x, const Tensor& dy, const ModuleTensors& gradients,
+                       const std::optional<LoraDropout>& dropout) const;
   void weight_backward(const Tensor& x, const Tensor& dy, const Tensor& d_weight) const;
   void adapter_backward(const Tensor& x, const Tensor& dy, const ModuleTensors& gradients,
                         const std::optional<LoraDropout>& dropout) const;
@@ -68,7 +76,7 @@ class Linear {
   std::uint64_t identity_;
   std::optional<Dora> dora_;
   Fp8Buffers fp8_;
-  mutable WeightMatmul forward_{fp8_.tokens, fp8_.weight}, backward_{fp8_.tokens, fp8_.transposed_weight};
+  mutable WeightOperands forward_{fp8_.tokens, fp8_.weight}, backward_{fp8_.tokens, fp8_.transposed_weight};
 };
 
 }  // namespace dpo

@@ -94,7 +94,8 @@ struct BlockCall {
   std::optional<LoraDropout> dropout;
   Kept kept;  ///< no tensors, except in sampling
   RouterBooks routers;
-  bool has_attention = false;  ///< the activations of that Lifetime are still there from the forward pass
+  bool has_attention = false;   ///< the activations of that Lifetime are still there from the forward pass
+  bool is_for_backward = true;  ///< else nothing reads the activations after this call
 
   const Tensor& operator[](int activation) const { return activations[activation]; }
   [[nodiscard]] const ModuleTensors& weights_of(int module) const { return layer_weights[first_module + module]; }
@@ -116,13 +117,14 @@ struct BlockCall {
     return {chunk.tokens_of(whole.value), chunk.tokens_of(whole.gradient)};
   }
 
+  [[nodiscard]] const Linear& linear_of(int module) const { return *linears[first_module + module]; }
   /// y = module(x) + addend (optional). Without `y`, it does only what linear_backward() needs.
   void linear(int module, const Tensor& x, const Tensor& y, const Tensor& addend = {}) const {
-    linears[first_module + module]->forward(x, y, addend, dropout);
+    linear_of(module).forward(x, y, addend, dropout);
   }
   /// `dx` is optional.
   void linear_backward(int module, const Tensor& x, const Tensor& dy, const Tensor& dx) const {
-    linears[first_module + module]->backward(x, dy, dx, gradients_of(module), dropout);
+    linear_of(module).backward(x, dy, dx, gradients_of(module), dropout);
   }
 };
 

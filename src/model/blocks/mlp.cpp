@@ -29,8 +29,8 @@ class Mlp final : public Block {
   }
 
   void forward(const BlockCall& call, const Tensor& x, const Tensor& out, const Tensor& addend) const override {
-    call.linear(kGateUp, x, call[kProjected]);
-    call.backend.glu(call[kActivated], gate_and_up(call));
+    call.linear_of(kGateUp).forward_glu(x, call[kProjected], gate_and_up(call), call[kActivated], call.is_for_backward,
+                                        call.dropout);
     call.linear(kDown, call[kActivated], out, addend);
   }
 
@@ -41,9 +41,8 @@ class Mlp final : public Block {
   }
 
   void backward(const BlockCall& call, const Tensor& x, const Tensor& d_out, const Tensor& dx) const override {
-    call.linear_backward(kDown, call[kActivated], d_out, call[kDActivated]);
-    const Glu in_place = gate_and_up(call);
-    call.backend.glu_backward(in_place, call[kDActivated], in_place.gate, in_place.up);
+    call.linear_of(kDown).backward_glu(call[kActivated], d_out, call[kDActivated], gate_and_up(call),
+                                       call.gradients_of(kDown), call.dropout);
     call.linear_backward(kGateUp, x, call[kProjected], dx);
   }
 
