@@ -5,7 +5,7 @@ dpo_room(dpo_portable portable PUBLIC dpo_kernels PRIVATE Kokkos::kokkos PkgConf
 target_compile_options(dpo_portable PRIVATE -O3 -fno-math-errno -fno-trapping-math -ffp-contract=off)
 
 if(DPO_HPC_HAS_CUDA)
-  add_library(dpo_cuda STATIC cuda/backend.cu cuda/reductions.cu cuda/fp8.cu cuda/gpus.cpp cuda/matmul.cpp
+  add_library(dpo_cuda STATIC cuda/backend.cu cuda/reductions.cu cuda/sampling.cu cuda/fp8.cu cuda/gpus.cpp cuda/matmul.cpp
     cuda/grouped_matmul.cu)
   file(GLOB attention CONFIGURE_DEPENDS cuda/attention/*.cu cuda/attention/*.cpp)
   target_sources(dpo_cuda PRIVATE ${attention})

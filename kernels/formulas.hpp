@@ -12,7 +12,6 @@
 #include "kernels/math/objectives.hpp"
 #include "kernels/math/parameters.hpp"
 #include "kernels/math/quantization.hpp"
-#include "kernels/math/sampling.hpp"
 
 namespace dpo {
 
@@ -119,8 +118,6 @@ class Formulas : public Backend {
                         const Tensor& scaled) override {
     over_runs<math::MagnifyBackward>("magnify_backward", d_out, d_product, d_out, scaled, gains, kept);
   }
-
-  void choose_tokens(const TokenChoice& choice) override { math::choose_tokens(launcher_, choice); }
 
   void convert(const Tensor& out, const Tensor& input) override {
     math::with_stored_type(out.type, [&]<typename To>(To) {

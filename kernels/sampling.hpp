@@ -14,16 +14,13 @@ struct TokenDraw {
 };
 
 struct TokenChoice {
-  static constexpr int kLanes = 256;  ///< that share a row
-  static constexpr int kDigits = 16;
-  static constexpr int kWorkspaceFloats = (kLanes + 2) * kDigits;
-
   Tensor tokens;  ///< int32 [rows]: the result
-  Tensor logits;  ///< float32 [rows, vocabulary]. They become softcap * tanh(logit / softcap), unless that is 0
+  /// Float32 [rows, vocabulary], in rows padded to a multiple of 8. They become softcap * tanh(logit / softcap), unless
+  /// that is 0.
+  Tensor logits;
   float softcap = 0;
   Tensor keys;  ///< int32 [rows]: all that is random in a row's draw
   TokenDraw draw;
-  Tensor workspace;  ///< float32 [rows, kWorkspaceFloats]
 };
 
 }  // namespace dpo

@@ -10,6 +10,7 @@
 #include "kernels/cuda/grouped_matmul.hpp"
 #include "kernels/cuda/matmul.hpp"
 #include "kernels/cuda/reductions.hpp"
+#include "kernels/cuda/sampling.hpp"
 #include "kernels/deltanet_formulas.hpp"
 #include "kernels/formulas.hpp"
 #include "kernels/handle.hpp"
@@ -129,6 +130,7 @@ class CudaBackend final : private Streams, public Formulas<Launcher> {
                     const Tensor& d_logits) override {
     reductions_.score_tokens(scores, logits, softcap, targets, d_logits);
   }
+  void choose_tokens(const TokenChoice& choice) override { cuda::choose_tokens(choice, of(Stream::compute)); }
 
  private:
   [[nodiscard]] int nearest_node() const {

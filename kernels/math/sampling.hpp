@@ -1,10 +1,11 @@
 #pragma once
 
-// Choosing a token from each row of logits, with no sort. Lanes share a row's passes, and sums have a fixed order.
+// Choosing a token from a row of logits, with no sort.
 //
 // The draw is a race: each token gets an exponential time from a hash of the row's key and its id, and the largest
 // probability / time wins. Unlike a walk along the cumulative sum, that seldom changes when the logits are rounded.
-// Top-k and top-p are a limit on a token's gap to the largest logit, whose bits are found a digit at a time.
+// Top-k and top-p are limits on a token's gap to the largest logit. Top-k's is found by bisection. Top-p's is never
+// found: if the tokens likelier than the winner weigh too much, the winner among those takes its place, and so on.
 
 #include "kernels/math/exponential.hpp"
 #include "kernels/math/hash.hpp"
@@ -12,179 +13,126 @@
 
 namespace dpo::math {
 
-/// One row of a TokenChoice.
-struct ChoiceRow {
-  static constexpr int kLanes = TokenChoice::kLanes, kDigits = TokenChoice::kDigits, kDigitBits = 4;
-  static constexpr int kRun = 8;  // neighbours that a lane takes: what a GPU fetches at least
+struct Runner {
+  float score;
+  std::int32_t id;
+};
 
-  struct Runner {
-    float score;
-    std::int32_t id;
-  };
-  struct State {
-    float top;              ///< the largest logit
-    std::uint32_t limit;    ///< the bits of the largest gap that may be drawn
-    std::uint32_t digits;   ///< of the next limit, so far
-    float wanted;           ///< the weight that gaps with those digits have yet to supply
-    float totals[kDigits];  ///< their weights, by the next digit
-    union {
-      Runner best;
-      float weights[kDigits];
-    } lanes[kLanes];
-  };
-  static_assert(sizeof(State) <= TokenChoice::kWorkspaceFloats * sizeof(float));
-
+/// One lane's share in choosing a row's token. All lanes take the same turns. `Lanes` has
+///   kCount, and this lane's index();
+///   kWidth, the neighbours that a lane takes at once, and Sum, a type in which it can add up all of its own;
+///   sum(value) and fastest(runner), over all lanes and in a fixed order. Of equals, the lowest id wins.
+template <typename Lanes>
+class ChoiceRow {
+ public:
   DPO_HOST_DEVICE ChoiceRow(const TokenChoice& choice, std::int64_t row)
-      : logits(choice.logits.row<float>(row)),
-        count(static_cast<int>(choice.logits.columns)),
-        state(*reinterpret_cast<State*>(choice.workspace.row<float>(row))) {}
+      : logits_(choice.logits.row<float>(row)),
+        count_(static_cast<int>(choice.logits.columns)),
+        softcap_(choice.softcap),
+        draw_(choice.draw),
+        stream_(hash(0, *choice.keys.row<std::uint32_t>(row))) {}
 
-  template <typename Visit>
-  DPO_HOST_DEVICE void each_id(std::int64_t lane, const Visit& visit) const {
-    for (int first = static_cast<int>(lane) * kRun; first < count; first += kLanes * kRun) {
-      for (int id = first; id < first + kRun && id < count; ++id) visit(id);
+  DPO_HOST_DEVICE std::int32_t choose() {
+    const std::int32_t likeliest = find_likeliest();
+    if (draw_.temperature == 0) return likeliest;
+    Race race = run(draw_.top_k > 0 && draw_.top_k < count_ ? gap_of_top_k() : INFINITY);
+    const float wanted = draw_.top_p * race.weight;
+    while (draw_.top_p < 1 && race.gap > 0) {
+      const Race likelier = run(same_bits<float>(same_bits<std::uint32_t>(race.gap) - 1));
+      if (!(likelier.weight >= wanted)) break;  // also if the logits are not finite
+      race = likelier;
     }
+    return race.winner;
   }
 
-  float* logits;
-  int count;
-  State& state;
-};
+ private:
+  static constexpr int kWidth = Lanes::kWidth;
 
-struct FindLikeliest {
-  TokenChoice choice;
-
-  DPO_HOST_DEVICE void operator()(std::int64_t index, std::int64_t lane) const {
-    const ChoiceRow row(choice, index);
-    ChoiceRow::Runner best{-INFINITY, 0};
-    row.each_id(lane, [&](int id) {
-      if (choice.softcap > 0) row.logits[id] = soft_cap(row.logits[id], choice.softcap);
-      if (row.logits[id] > best.score) best = {row.logits[id], id};
-    });
-    row.state.lanes[lane].best = best;
-  }
-};
-
-struct Race {
-  TokenChoice choice;
-
-  DPO_HOST_DEVICE void operator()(std::int64_t index, std::int64_t lane) const {
-    const ChoiceRow row(choice, index);
-    const std::uint64_t stream = hash(0, *choice.keys.row<std::uint32_t>(index));
-    const float top = row.state.top, limit = same_bits<float>(row.state.limit);
-    ChoiceRow::Runner best{-1, 0};
-    row.each_id(lane, [&](int id) {
-      const float gap = top - row.logits[id];
-      if (gap > limit) return;
-      const float weight = exponential(-gap / choice.draw.temperature);
-      // Small values decide, so they keep all their digits.
-      const float chance = static_cast<float>(static_cast<std::int64_t>(hash(stream, id) >> 1 | 1)) * 0x1p-63F;
-      if (weight < best.score * chance) return;  // the time is at least `chance`
-      const float score = weight / -log1pf(-chance);
-      if (score > best.score) best = {score, id};
-    });
-    row.state.lanes[lane].best = best;
-  }
-};
-
-/// Of equals, the lowest id wins.
-struct TakeWinner {
-  TokenChoice choice;
-
-  DPO_HOST_DEVICE void operator()(std::int64_t index) const {
-    ChoiceRow::State& state = ChoiceRow(choice, index).state;
-    ChoiceRow::Runner best = state.lanes[0].best;
-    for (const auto& lane : state.lanes) {
-      if (lane.best.score > best.score || (lane.best.score == best.score && lane.best.id < best.id)) best = lane.best;
-    }
-    *choice.tokens.row<std::int32_t>(index) = best.id;
-    state.top = best.score;
-    state.limit = same_bits<std::uint32_t>(INFINITY);
-    state.digits = 0;
-  }
-};
-
-/// One digit of the least gap within which the tokens weigh enough. A gap is not negative, so its bits sort as it does.
-struct DigitSearch {
-  static constexpr int kFirstShift = 32 - ChoiceRow::kDigitBits;
-
-  TokenChoice choice;
-  bool counts;  ///< each token weighs 1, for top-k; else its probability, for top-p
-  int shift;    ///< of the digit
-};
-
-struct WeighDigits {
-  DigitSearch search;
-
-  DPO_HOST_DEVICE void operator()(std::int64_t index, std::int64_t lane) const {
-    const ChoiceRow row(search.choice, index);
-    const float top = row.state.top;
-    const std::uint32_t limit = row.state.limit, first = row.state.digits >> search.shift;
-    float weights[ChoiceRow::kDigits] = {};
-    row.each_id(lane, [&](int id) {
-      const float gap = fabsf(top - row.logits[id]);
-      const auto bits = same_bits<std::uint32_t>(gap);
-      const std::uint32_t digit = (bits >> search.shift) - first;
-      if (digit >= ChoiceRow::kDigits || bits > limit) return;
-      weights[digit] += search.counts ? 1 : exponential(-gap / search.choice.draw.temperature);
-    });
-    for (int digit = 0; digit < ChoiceRow::kDigits; ++digit) row.state.lanes[lane].weights[digit] = weights[digit];
-  }
-};
-
-struct SumDigits {
-  TokenChoice choice;
-
-  DPO_HOST_DEVICE void operator()(std::int64_t index, std::int64_t digit) const {
-    ChoiceRow::State& state = ChoiceRow(choice, index).state;
-    float total = 0;
-    for (const auto& lane : state.lanes) total += lane.weights[digit];
-    state.totals[digit] = total;
-  }
-};
-
-struct TakeDigit {
-  DigitSearch search;
-
-  DPO_HOST_DEVICE void operator()(std::int64_t index) const {
-    ChoiceRow::State& state = ChoiceRow(search.choice, index).state;
-    float all = 0;
-    std::uint32_t last = 0;  // with any weight, since rounding may leave `wanted` above them all
-    for (std::uint32_t digit = 0; digit < ChoiceRow::kDigits; ++digit) {
-      all += state.totals[digit];
-      if (state.totals[digit] > 0) last = digit;
-    }
-    const TokenDraw& draw = search.choice.draw;
-    if (search.shift == DigitSearch::kFirstShift)
-      state.wanted = search.counts ? static_cast<float>(draw.top_k) : draw.top_p * all;
-    std::uint32_t digit = 0;
-    while (digit < last && state.totals[digit] < state.wanted) state.wanted -= state.totals[digit++];
-    state.digits |= digit << search.shift;
-    if (search.shift > 0) return;
-    state.limit = state.digits;
-    state.digits = 0;
-  }
-};
-
-/// See Formulas for what a Launcher has.
-template <typename Launcher>
-void choose_tokens(const Launcher& launcher, const TokenChoice& choice) {
-  const std::int64_t rows = choice.logits.rows;
-  const auto narrow_limit = [&](bool counts) {
-    for (int shift = DigitSearch::kFirstShift; shift >= 0; shift -= ChoiceRow::kDigitBits) {
-      const DigitSearch search{choice, counts, shift};
-      launcher.grid("weigh_digits", rows, ChoiceRow::kLanes, WeighDigits{search});
-      launcher.grid("sum_digits", rows, ChoiceRow::kDigits, SumDigits{choice});
-      launcher.each("take_digit", rows, TakeDigit{search});
-    }
+  struct Race {
+    std::int32_t winner;
+    float gap;     ///< the winner's
+    float weight;  ///< of all that ran
   };
-  launcher.grid("find_likeliest", rows, ChoiceRow::kLanes, FindLikeliest{choice});
-  launcher.each("take_winner", rows, TakeWinner{choice});
-  if (choice.draw.temperature == 0) return;
-  if (choice.draw.top_k > 0) narrow_limit(/*counts=*/true);
-  if (choice.draw.top_p < 1) narrow_limit(/*counts=*/false);
-  launcher.grid("race", rows, ChoiceRow::kLanes, Race{choice});
-  launcher.each("take_winner", rows, TakeWinner{choice});
-}
+
+  /// Calls visit(id, logit). A lane's loads come in batches, so that a GPU has several on their way.
+  template <typename Visit>
+  DPO_HOST_DEVICE void each_logit(const Visit& visit) const {
+    constexpr int kStride = Lanes::kCount * kWidth, kBatch = Lanes::kCount > 1 ? 2 : 1;
+    for (int first = Lanes::index() * kWidth; first < count_; first += kBatch * kStride) {
+      Floats<kWidth> runs[kBatch] = {};
+      for (int run = 0; run < kBatch; ++run) {
+        if (first + run * kStride < count_) runs[run] = load<kWidth>(logits_ + first + run * kStride);
+      }
+      for (int i = 0; i < kBatch * kWidth; ++i) {
+        const int id = first + i / kWidth * kStride + i % kWidth;
+        if (id < count_) visit(id, runs[i / kWidth].at[i % kWidth]);
+      }
+    }
+  }
+
+  /// Calls visit(id, gap). Under a tight limit, most lanes need not look.
+  template <typename Visit>
+  DPO_HOST_DEVICE void each_within(float limit, const Visit& visit) const {
+    if (own_gap_ > limit) return;
+    each_logit([&](int id, float logit) {
+      if (top_ - logit <= limit) visit(id, top_ - logit);
+    });
+  }
+
+  DPO_HOST_DEVICE std::int32_t find_likeliest() {
+    if (softcap_ > 0) each_logit([&](int id, float logit) { logits_[id] = soft_cap(logit, softcap_); });
+    Runner own{-INFINITY, 0};
+    each_logit([&](int id, float logit) {
+      if (logit > own.score) own = {logit, id};
+    });
+    const Runner best = Lanes::fastest(own);
+    top_ = best.score;
+    own_gap_ = top_ - own.score;
+    return best.id;
+  }
+
+  /// A gap within which lie the top_k likeliest, and others only if they tie with the last. Gaps sort as their bits do.
+  [[nodiscard]] DPO_HOST_DEVICE float gap_of_top_k() const {
+    std::uint32_t low = 0, high = same_bits<std::uint32_t>(INFINITY);
+    while (low < high) {
+      const std::uint32_t middle = (low + high) / 2;
+      const auto limit = same_bits<float>(middle);
+      int within = Lanes::sum(own_gap_ <= limit ? 1 : 0);  // so many at least, which costs no pass
+      if (within <= draw_.top_k) {
+        int own = 0;
+        each_within(limit, [&](int, float) { ++own; });
+        within = Lanes::sum(own);
+        if (within == draw_.top_k) return limit;
+      }
+      within > draw_.top_k ? high = middle : low = middle + 1;
+    }
+    return same_bits<float>(high);
+  }
+
+  [[nodiscard]] DPO_HOST_DEVICE Race run(float limit) const {
+    const float per_gap = -1 / draw_.temperature;
+    Runner own{-1, 0};
+    typename Lanes::Sum total = 0;
+    each_within(limit, [&](int id, float gap) {
+      const float weight = gap > 0 ? exponential(gap * per_gap) : 1;
+      total += weight;
+      // Small values decide, so they keep all their digits.
+      const float chance = static_cast<float>(static_cast<std::int64_t>(hash(stream_, id) >> 1 | 1)) * 0x1p-63F;
+      if (weight < own.score * chance) return;  // the time is at least `chance`
+      const float score = weight / -log1pf(-chance);
+      if (score > own.score) own = {score, id};
+    });
+    const Runner best = Lanes::fastest(own);
+    return {best.id, best.score < 0 ? 0 : top_ - logits_[best.id], Lanes::sum(static_cast<float>(total))};
+  }
+
+  float* logits_;
+  int count_;
+  float softcap_;
+  TokenDraw draw_;
+  std::uint64_t stream_;
+  float top_ = 0;      ///< the largest logit
+  float own_gap_ = 0;  ///< the least of this lane's
+};
 
 }  // namespace dpo::math

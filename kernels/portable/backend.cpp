@@ -13,6 +13,7 @@
 #include "kernels/portable/launcher.hpp"
 #include "kernels/portable/matmul.hpp"
 #include "kernels/portable/reductions.hpp"
+#include "kernels/portable/sampling.hpp"
 
 namespace dpo {
 namespace portable {
@@ -84,6 +85,7 @@ class PortableBackend final : public Formulas<Launcher> {
                     const Tensor& d_logits) override {
     portable::score_tokens(launcher(), scores, logits, softcap, targets, d_logits);
   }
+  void choose_tokens(const TokenChoice& choice) override { portable::choose_tokens(launcher(), choice); }
 
  private:
   using Clock = std::chrono::steady_clock;

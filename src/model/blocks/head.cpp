@@ -27,8 +27,6 @@ HeadBuffers::HeadBuffers(Arena& arena, const Architecture& model, const DecoderS
   scales = take(Part::activations, DType::float32, scored);
   normed = take(Part::activations, shape.type, scored, model.hidden_size);
   logits = take(Part::scratch, DType::float32, shape.head_rows, outputs, padding);
-  choosing = take(Part::scratch, DType::float32, shape.kept_sequences > 0 ? shape.head_rows : 0,
-                  TokenChoice::kWorkspaceFloats);
   scores = take(Part::scratch, DType::float32, scored, kTokenScoreFloats);
   d_logp = take(Part::scratch, DType::float32, scored);
   d_logits = take(shape.saves_head ? Part::activations : Part::scratch, shape.type,
@@ -54,8 +52,8 @@ void Head::score(const Wave& wave, const Tensor& lm_head, std::int64_t first, st
   if (model_.has_score_head) return backend_.take_scores(buffers_.scores.row_range(first, count), logits, d_logits);
   const Tensor targets = wave.tables.targets.row_range(first, count);
   if (wave.draw) {
-    backend_.choose_tokens({targets, logits, model_.logits_softcap, wave.tables.dropout_keys.row_range(first, count),
-                            *wave.draw, buffers_.choosing});
+    backend_.choose_tokens(
+        {targets, logits, model_.logits_softcap, wave.tables.dropout_keys.row_range(first, count), *wave.draw});
   }
   const float softcap = wave.draw ? 0 : model_.logits_softcap;  // choosing has applied it
   backend_.score_tokens(buffers_.scores.row_range(first, count), logits, softcap, targets, d_logits);

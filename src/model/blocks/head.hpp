@@ -19,7 +19,6 @@ struct HeadBuffers {
   Tensor scales;    ///< float32 [scored]
   Tensor normed;    ///< [scored, hidden_size]
   Tensor logits;    ///< float32 [head rows, vocabulary]
-  Tensor choosing;  ///< float32 [head rows, TokenChoice::kWorkspaceFloats], in sampling
   Tensor scores;    ///< float32 [scored, kTokenScoreFloats]
   Tensor d_logp;    ///< float32 [scored]
   Tensor d_logits;  ///< [scored or head rows, vocabulary], of each row's logp
