@@ -33,8 +33,9 @@ struct AttentionShape {
   std::int64_t longest = 0;  ///< keys of a prefix and one of its completions
   bool has_backward = false;
   AttentionKernel kernel = AttentionKernel::portable;
-  int capability = 0;  ///< of the GPU: 90 for compute capability 9.0
-  int threads = 1;     ///< of the portable back end
+  int capability = 0;    ///< of the GPU: 90 for compute capability 9.0
+  int threads = 1;       ///< of the portable back end
+  bool decodes = false;  ///< most segments have one query, as in sampling; then there is no backward
 };
 
 /// A prefix or a completion. Its positions are its prefix's keys and then its own. Its queries are the last of those

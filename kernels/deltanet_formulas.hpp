@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <stdexcept>
 #include <utility>
@@ -67,12 +68,17 @@ class DeltaNetFormulas final : public DeltaNet {
     const std::int64_t segments = std::ssize(inputs.segments.on_host);
     for (const bool of_completions : {false, true}) {
       const math::AdvanceTurn turn{inputs.segments.on_device.row<Segment>(), kept, of_completions};
+      if (std::ranges::none_of(inputs.segments.on_host, [&](const Segment& one) { return turn.takes(one); })) continue;
       math::with_compute_type(shape_.type, [&]<typename T>(T) {
         launcher_.grid("advance_convolution", segments, convolved.columns / math::ConvolutionWalk<T>::kWidth,
                        math::AdvanceConvolution<T>{turn, walk<T>(convolution), convolved});
-        launcher_.grid(
-            "advance_rule", segments, out.columns / math::AdvanceRule<T>::kWidth,
-            math::AdvanceRule<T>{turn, inputs, out, spec.last_inputs(), spec.key_size, spec.value_size, spec.group()});
+        // A GPU thread has room for one column of a state, and a CPU core wants a vector.
+        constexpr int kWidth = Launcher::kWidth > 1 ? 1 : 8, kReleasedKeySize = 128;
+        const auto run = [&](const auto& rule) {
+          launcher_.grid("advance_rule", segments, out.columns / kWidth, rule);
+        };
+        spec.key_size == kReleasedKeySize ? run(math::AdvanceRule<T, kWidth, kReleasedKeySize>{turn, inputs, out, spec})
+                                          : run(math::AdvanceRule<T, kWidth, 0>{turn, inputs, out, spec});
       });
     }
   }

@@ -5,6 +5,12 @@
 
 #include "kernels/math/deltanet.hpp"
 
+#ifdef __CUDA_ARCH__
+#define DPO_UNROLLED _Pragma("unroll")
+#else
+#define DPO_UNROLLED
+#endif
+
 namespace dpo::math {
 
 /// The prefixes go first and the completions after them, since one may start from a prefix of the same call.
@@ -13,8 +19,8 @@ struct AdvanceTurn {
   KeptStates kept;
   bool of_completions;
 
-  [[nodiscard]] DPO_HOST_DEVICE bool takes(std::int64_t index) const {
-    return segments[index].queries > 0 && (segments[index].prefix >= 0) == of_completions;
+  [[nodiscard]] DPO_HOST_DEVICE bool takes(const Segment& segment) const {
+    return segment.queries > 0 && (segment.prefix >= 0) == of_completions;
   }
   /// Null for one of zeros.
   [[nodiscard]] DPO_HOST_DEVICE const float* before(std::int64_t index) const {
@@ -36,8 +42,8 @@ struct AdvanceConvolution {
   Tensor out;
 
   DPO_HOST_DEVICE void operator()(std::int64_t index, std::int64_t run) const {
-    if (!turn.takes(index)) return;
     const Segment segment = turn.segments[index];
+    if (!turn.takes(segment)) return;
     const std::int64_t column = run * Walk::kWidth;
     const float* before = turn.before(index);
     const auto weights = walk.weights(run);
@@ -55,57 +61,78 @@ struct AdvanceConvolution {
   }
 };
 
-/// The heads' states follow those inputs: [key_size, value_heads x value_size].
-template <typename T>
+/// The heads' states follow those inputs: [key_size, value_heads x value_size]. A call has `Width` of their columns. If
+/// `KeySize` is known, and not 0, it holds them from a segment's first token to its last: on a GPU, in registers.
+template <typename T, int Width, int KeySize>
 struct AdvanceRule {
-  static constexpr int kWidth = 8;
-  using Values = Floats<kWidth>;
+  static constexpr int kRun = 8;  // of q and k, loaded at once
+  using Values = Floats<Width>;
 
   AdvanceTurn turn;
   DeltaRuleInputs in;
   Tensor out;
-  std::int64_t first_float, key_size, value_size, group;
+  DeltaNetSpec spec;
+
+  [[nodiscard]] DPO_HOST_DEVICE int key_size() const { return KeySize > 0 ? KeySize : static_cast<int>(spec.key_size); }
 
   DPO_HOST_DEVICE void operator()(std::int64_t index, std::int64_t run) const {
-    if (!turn.takes(index)) return;
     const Segment segment = turn.segments[index];
-    const float* kept = turn.before(index);
-    const float* before = kept != nullptr ? kept + first_float + run * kWidth : nullptr;
-    float* after = turn.after(index) + first_float + run * kWidth;
-    for (int row = segment.first_query; row < segment.first_query + segment.queries; ++row, before = after)
-      step(row, run * kWidth, before, after);
+    if (!turn.takes(segment)) return;
+    const int column = static_cast<int>(run) * Width, stride = static_cast<int>(out.columns);
+    const float* before = turn.before(index);
+    float* after = turn.after(index) + spec.last_inputs() + column;
+    Values held[KeySize > 0 ? KeySize : 1];
+    const auto state = [&](int i) -> Values& {
+      return KeySize > 0 ? held[i] : *reinterpret_cast<Values*>(after + i * stride);
+    };
+    DPO_UNROLLED
+    for (int i = 0; i < key_size(); ++i)
+      state(i) = before != nullptr ? load<Width>(before + spec.last_inputs() + column + i * stride) : Values{};
+    for (int row = segment.first_query; row < segment.first_query + segment.queries; ++row) step(row, column, state);
+    DPO_UNROLLED
+    for (int i = 0; i < KeySize; ++i) store(after + i * stride, held[i]);
   }
 
-  DPO_HOST_DEVICE void step(int row, std::int64_t column, const float* before, float* after) const {
-    const std::int64_t head = column / value_size;
-    const T *q = in.q.row<T>(row) + head / group * key_size, *k = in.k.row<T>(row) + head / group * key_size;
-    const auto state = [&](std::int64_t i) {
-      return before != nullptr ? load<kWidth>(before + i * out.columns) : Values{};
-    };
-    float q_squares = 0, k_squares = 0;
-    Values update{}, result{};
-    for (std::int64_t i = 0; i < key_size; ++i) {
-      const Values old = state(i);
-      q_squares += widen(q[i]) * widen(q[i]);
-      k_squares += widen(k[i]) * widen(k[i]);
-      for (int j = 0; j < kWidth; ++j) update.at[j] += old.at[j] * widen(k[i]);
-    }
-    const float q_scale = 1 / sqrtf((q_squares + kL2NormEpsilon) * static_cast<float>(key_size));
-    const float k_scale = 1 / sqrtf(k_squares + kL2NormEpsilon);
+  template <typename State>
+  DPO_HOST_DEVICE void step(int row, int column, const State& state) const {
+    const int head = column / static_cast<int>(spec.value_size);
+    const int first_key = head / static_cast<int>(spec.group()) * key_size();
+    const T *q = in.q.row<T>(row) + first_key, *k = in.k.row<T>(row) + first_key;
+    const Values v = load<Width>(in.v.row<T>(row) + column);
     const float beta = 1 / (1 + expf(-widen(in.b.row<T>(row)[head])));
     const float decay =
         expf(log_decay(widen(in.a.row<T>(row)[head]), in.a_log.row<float>()[head], in.dt_bias.row<float>()[head]));
-    const Values v = load<kWidth>(in.v.row<T>(row) + column);
-    for (int j = 0; j < kWidth; ++j) update.at[j] = k_scale * beta * (v.at[j] - decay * k_scale * update.at[j]);
-    for (std::int64_t i = 0; i < key_size; ++i) {
-      Values next = state(i);
-      for (int j = 0; j < kWidth; ++j) {
-        next.at[j] = decay * next.at[j] + widen(k[i]) * update.at[j];
-        result.at[j] += next.at[j] * (widen(q[i]) * q_scale);
+    float q_squares = 0, k_squares = 0, q_by_k = 0;
+    Values update{}, result{};
+    DPO_UNROLLED
+    for (int first = 0; first < key_size(); first += kRun) {
+      const auto keys = load<kRun>(k + first), queries = load<kRun>(q + first);
+      for (int i = 0; i < kRun; ++i) {
+        q_squares += queries.at[i] * queries.at[i];
+        k_squares += keys.at[i] * keys.at[i];
+        q_by_k += queries.at[i] * keys.at[i];
+        for (int j = 0; j < Width; ++j) {
+          update.at[j] += state(first + i).at[j] * keys.at[i];
+          result.at[j] += state(first + i).at[j] * queries.at[i];
+        }
       }
-      store(after + i * out.columns, next);
     }
+    const float q_scale = 1 / sqrtf((q_squares + kL2NormEpsilon) * static_cast<float>(key_size()));
+    const float k_scale = 1 / sqrtf(k_squares + kL2NormEpsilon);
+    for (int j = 0; j < Width; ++j) {
+      update.at[j] = k_scale * beta * (v.at[j] - decay * k_scale * update.at[j]);
+      result.at[j] = q_scale * (decay * result.at[j] + q_by_k * update.at[j]);
+    }
+    // Before the state's update, so that a compiler loads k again rather than hold it beside the state.
     store(out.row<T>(row) + column, result);
+    DPO_UNROLLED
+    for (int first = 0; first < key_size(); first += kRun) {
+      const auto keys = load<kRun>(k + first);
+      for (int i = 0; i < kRun; ++i) {
+        Values& own = state(first + i);
+        for (int j = 0; j < Width; ++j) own.at[j] = decay * own.at[j] + keys.at[i] * update.at[j];
+      }
+    }
   }
 };
 

@@ -14,8 +14,8 @@ struct ExampleLengths {
   std::vector<std::int32_t> completions;
 };
 
-/// Which positions have queries.
-enum class Queries : std::uint8_t { all, of_completions, last_three };
+/// Which positions have queries. In sampling, each completion's last does, and the first example's prefix is entering.
+enum class Queries : std::uint8_t { all, of_completions, last_three, as_in_sampling };
 
 /// Lays examples out as a chunk does: all completions, then all prefixes. `gap` rows follow each of those parts.
 inline std::vector<Segment> lay_out(const std::vector<ExampleLengths>& examples, Queries queries, std::int32_t gap) {
@@ -27,12 +27,15 @@ inline std::vector<Segment> lay_out(const std::vector<ExampleLengths>& examples,
   for (const ExampleLengths& example : examples) {
     const auto prefix = static_cast<std::int32_t>(example.prefix > 0 ? std::ssize(segments) : -1);
     if (example.prefix > 0) {
-      segments.push_back({next_prefix, queries == Queries::all ? example.prefix : 0, next_prefix, example.prefix, -1});
+      const bool has_queries = queries == Queries::all || (queries == Queries::as_in_sampling && segments.empty());
+      segments.push_back({next_prefix, has_queries ? example.prefix : 0, next_prefix, example.prefix, -1});
       next_prefix += example.prefix;
     }
     std::int32_t next_query = next_completion;
     for (const std::int32_t length : example.completions) {
-      const std::int32_t count = queries == Queries::last_three ? std::min(length, 3) : length;
+      const std::int32_t count = queries == Queries::as_in_sampling ? 1
+                                 : queries == Queries::last_three   ? std::min(length, 3)
+                                                                    : length;
       segments.push_back({next_query, count, next_completion, length, prefix});
       next_query += count;
       next_completion += length;
@@ -56,7 +59,8 @@ struct AttentionProblem {
     }
     shape.type = bench.type;
     shape.segments = std::ssize(segments);
-    shape.has_backward = true;
+    shape.decodes = queries == Queries::as_in_sampling;
+    shape.has_backward = !shape.decodes;
     const AttentionSpec& spec = shape.spec;
     const std::int64_t q_columns = spec.heads * spec.key_size, k_columns = spec.kv_heads * spec.key_size;
     const std::int64_t v_columns = spec.kv_heads * spec.value_size;

@@ -7,6 +7,7 @@ namespace dpo::cuda {
 namespace {
 
 DPO_HOST_DEVICE int tiles_of(const Problem& p, const Segment& segment, Side side, int tile_rows) {
+  if (p.decodes && segment.queries == 1) return 0;
   // Keys without queries still need their zeros.
   if (p.is_left_out(segment) && segment.queries > 0) return 0;
   return ((side == Side::keys ? segment.keys : segment.queries * p.group) + tile_rows - 1) / tile_rows;
@@ -53,7 +54,11 @@ class BuiltinAttention final : public Attention {
   BuiltinAttention(const AttentionShape& shape, const Tensor& workspace, cudaStream_t stream, int most_keys)
       : shape_(shape), workspace_(workspace), stream_(stream), most_keys_(most_keys) {}
 
-  void forward(const AttentionCall& call) override { passes_of(call, {}).forward(); }
+  void forward(const AttentionCall& call) override {
+    const Passes passes = passes_of(call, {});
+    passes.forward();
+    if (shape_.decodes) passes.decode(reinterpret_cast<float*>(workspace_.data + deltas_bytes(shape_)));
+  }
   void backward(const AttentionCall& call, const AttentionGradients& gradients) override {
     const Passes passes = passes_of(call, gradients);
     passes.query_backward();
@@ -66,6 +71,7 @@ class BuiltinAttention final : public Attention {
     require_aligned({call.q, call.k, call.v, call.out, gradients.d_out, gradients.d_q, gradients.d_k, gradients.d_v});
     Problem problem(shape_.spec, call, gradients, workspace_.row<float>());
     problem.most_keys = most_keys_;
+    problem.decodes = shape_.decodes;
     return {problem, call.segments, reinterpret_cast<Tile*>(workspace_.data + deltas_bytes(shape_)), stream_};
   }
 

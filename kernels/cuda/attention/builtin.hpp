@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "kernels/attention.hpp"
@@ -16,14 +17,22 @@ struct Tile {
 
 constexpr std::int64_t kFewestTileRows = 32;
 
-/// The workspace has float32 [rows, heads], and then the tiles.
+/// Decoding cuts its work into about so many blocks, if it has fewer. Each has so many rows of queries.
+constexpr int kDecodeBlocks = 1024, kDecodeRows = 16;
+
+/// For each row of each block that has only some of its keys: the sums, their scale and the weights' total.
+constexpr std::int64_t decode_bytes(const AttentionShape& shape) {
+  return shape.decodes ? (shape.spec.value_size + 2) * 2 * kDecodeBlocks * kDecodeRows * size_of(DType::float32) : 0;
+}
+
+/// The workspace has float32 [rows, heads], and then the tiles or decoding's partial results.
 constexpr std::int64_t deltas_bytes(const AttentionShape& shape) {
   return round_up(shape.rows * shape.spec.heads * size_of(DType::float32), 256);
 }
 
 constexpr std::int64_t builtin_bytes(const AttentionShape& shape) {
   const std::int64_t tiles = shape.rows * (shape.spec.heads / shape.spec.kv_heads) / kFewestTileRows + shape.segments;
-  return deltas_bytes(shape) + round_up(tiles * std::int64_t{sizeof(Tile)}, 256);
+  return deltas_bytes(shape) + round_up(std::max(tiles * std::int64_t{sizeof(Tile)}, decode_bytes(shape)), 256);
 }
 
 }  // namespace dpo::cuda

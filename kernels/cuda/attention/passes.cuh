@@ -16,6 +16,8 @@ enum class Side : std::uint8_t { queries, keys };
 /// One call of the builtin attention.
 struct Passes {
   void forward() const;
+  /// The forward pass of the segments that have one query. `partials` has decode_bytes().
+  void decode(float* partials) const;
   /// Also sets the deltas.
   void query_backward() const;
   void key_backward() const;

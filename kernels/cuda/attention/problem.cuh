@@ -60,6 +60,7 @@ struct Problem {
   int group_window;  ///< window x group
   unsigned inverse_group;
   int most_keys = kEndless;
+  bool decodes = false;  ///< segments with one query are left to decode()
   float scale, softcap, scale_in_cap;
   const Segment* segments;
   int segment_count;

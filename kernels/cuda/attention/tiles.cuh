@@ -35,7 +35,7 @@ struct Tiling {
   static constexpr int kLaneRows = TeamRows / 8;
   static_assert(TeamWarps == 1 || Inner == Step, "the barrier of a step also guards the partial scores");
 
-  __device__ static int team() { return warp() / TeamWarps; }
+  __device__ static int team() { return Teams > 1 ? warp() / TeamWarps : 0; }
   __device__ static int first_run() { return warp() % TeamWarps * (kSlice / 8); }
   /// Whether this lane writes what a whole row has one of.
   __device__ static bool leads() { return lane() % 4 == 0 && first_run() == 0; }

@@ -277,7 +277,8 @@ AttentionShape attention_shape(const AttentionSpec& spec, const DecoderShape& sh
                            .has_backward = shape.has_backward,
                            .kernel = AttentionKernel::portable,
                            .capability = target.capability,
-                           .threads = target.threads};
+                           .threads = target.threads,
+                           .decodes = shape.kept_sequences > 0};
   if (target.capability > 0) attention.kernel = choose_attention(attention, target.attention, target.typical_length);
   return attention;
 }
