@@ -52,26 +52,30 @@ std::int32_t RunningSamples::first_gap(std::int32_t rows) const {
   return first;
 }
 
-bool RunningSamples::admit(std::int64_t& entering_rows) {
+bool RunningSamples::admit() {
   const std::int64_t index = next_part_ / parts_per_prompt_, part = next_part_ % parts_per_prompt_;
   if (index >= std::ssize(prompts_) || free_prompt_slots_.empty()) return false;
   const TokenIds& prompt = prompts_[index];
   const std::int32_t rows = narrow(std::ssize(prompt) - 1), first_row = first_gap(rows);
-  if (entering_rows + rows > room_.entering_rows || first_row + rows > room_.prompt_rows) return false;
+  if (first_row + rows > room_.prompt_rows) return false;
   const std::int64_t samples = settings_.options.num_samples;
   groups_.push_back({index, samples * part / parts_per_prompt_, samples * (part + 1) / parts_per_prompt_,
                      std::accumulate(prompt.begin(), prompt.end(), settings_.seed, math::hash), first_row, rows,
                      take_last(free_prompt_slots_)});
-  entering_rows += rows;
   next_part_ += ranks_;
   return true;
 }
 
 void RunningSamples::refill() {
-  for (std::int64_t entering_rows = 0; !free_sample_slots_.empty();) {
+  for (std::int32_t spare_rows = narrow(room_.entering_rows); !free_sample_slots_.empty();) {
     const bool has_waiting = !groups_.empty() && groups_.back().next_number < groups_.back().end_number;
-    if (!has_waiting && !admit(entering_rows)) return;
+    if (!has_waiting && (spare_rows == 0 || !admit())) return;
     Group& group = groups_.back();
+    const std::int32_t more = std::min(spare_rows, group.rows - group.kept);
+    group.kept += more;
+    group.entering += more;
+    spare_rows -= more;
+    if (group.kept < group.rows) return;
     group.running.push_back({{group.prompt, group.next_number++}, take_last(free_sample_slots_)});
   }
 }
@@ -81,11 +85,14 @@ Wave RunningSamples::next_pass(std::byte* host, std::byte* device) {
   Extent size;
   for (const Group& group : groups_) {
     const std::int64_t samples = std::ssize(group.running);
-    size = size + Extent{samples + (group.is_new ? group.rows : 0), samples, group.rows > 0 ? 1 : 0, samples};
+    size = size + Extent{samples + group.entering, samples, group.rows > 0 ? 1 : 0, samples};
   }
   const SamplingTables tables(host, size), on_device(device, size);
   std::fill_n(host, tables.bytes, std::byte{0});
-  Chunk chunk{.tokens = size.tokens, .completion_tokens = size.scored, .device_segments = on_device.wave.segments};
+  // While only a prefix enters, one of its rows goes on, so that no block is left with none.
+  Chunk chunk{.tokens = size.tokens,
+              .completion_tokens = std::min(size.tokens, std::max<std::int64_t>(size.scored, 1)),
+              .device_segments = on_device.wave.segments};
   chunk.kept_rows = on_device.kept_rows;
   chunk.kept_slots = on_device.kept_slots;
   const auto add_token = [&](std::int32_t row, std::int32_t id, std::int32_t position, std::int32_t kept_row) {
@@ -103,9 +110,10 @@ Wave RunningSamples::next_pass(std::byte* host, std::byte* device) {
       chunk.lengths.push_back(std::ssize(prompt) + settings_.options.max_new_tokens);
     };
     const std::int32_t prefix = group.rows > 0 ? narrow(std::ssize(chunk.segments)) : -1;
-    const std::int32_t entering = std::exchange(group.is_new, false) ? group.rows : 0;
-    if (prefix >= 0) add_segment({prefix_row, entering, group.first_row, group.rows}, -1, group.slot);
-    for (std::int32_t i = 0; i < entering; ++i) add_token(prefix_row++, prompt[i], i, group.first_row + i);
+    const std::int32_t entering = std::exchange(group.entering, 0), entered = group.kept - entering;
+    if (prefix >= 0)
+      add_segment({prefix_row, entering, group.first_row, group.kept}, entered > 0 ? group.slot : -1, group.slot);
+    for (std::int32_t i = entered; i < group.kept; ++i) add_token(prefix_row++, prompt[i], i, group.first_row + i);
 
     for (const auto& [sample, slot] : group.running) {
       const std::int32_t done = narrow(std::ssize(sample.tokens));

@@ -11,7 +11,8 @@ namespace dpo {
 
 /// The samples that one rank is making, and where their keys, values and states are kept. It touches no device.
 ///
-/// As in training, a prompt's last token is fed as the first of each of its samples, and the rest is their prefix.
+/// As in training, a prompt's last token is fed as the first of each of its samples, and the rest is their prefix. A
+/// prefix may take several passes to enter, so that no prompt decides the size of a pass.
 class RunningSamples {
  public:
   /// Takes the share of `rank`. All arguments must outlive this.
@@ -35,13 +36,14 @@ class RunningSamples {
     std::int64_t next_number, end_number;  ///< of those that have yet to start
     std::uint64_t key;
     std::int32_t first_row, rows, slot;  ///< of its prefix
-    bool is_new = true;                  ///< its prefix has yet to go through the model
+    std::int32_t kept = 0;               ///< of those rows, so many will have gone through the model after this pass
+    std::int32_t entering = 0;           ///< in this pass
     std::vector<Running> running;
   };
 
   void refill();
   /// False if there is no prompt left, or no room for the next.
-  bool admit(std::int64_t& entering_rows);
+  bool admit();
   [[nodiscard]] std::int32_t first_gap(std::int32_t rows) const;
 
   const SamplingRoom& room_;

@@ -72,7 +72,6 @@ void Sampler::sample(Speaker speaker, const ModelWeights& weights, std::span<con
             "the model's logits are not finite, so its weights have blown up. Use an earlier checkpoint.");
       }
       take(std::move(sample));
-      follows_pass = false;  // it may have used the weights
     }
   }
 }

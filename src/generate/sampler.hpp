@@ -13,7 +13,8 @@ namespace dpo {
 
 enum class Speaker : std::uint8_t { policy, reference };
 
-/// Called on all ranks at the same point, so it may make collective calls. It may throw on all, to end early.
+/// Called on all ranks at the same point, so it may make collective calls. It may throw on all, to end early. It must
+/// not run the model, whose weights stay prepared from one token to the next.
 using TakeSample = std::function<void(Sample)>;
 
 /// Samples with weights that are already loaded, by the decoder's own forward pass with keys, values and states kept.

@@ -32,10 +32,10 @@ SamplingRoom::SamplingRoom(const SamplingLoad& load, std::int64_t samples_at_onc
       prompts(std::min({samples, load.parts_of_rank(ranks), 2 * ceil_div(samples, load.samples_per_prompt)})),
       prompt_rows(std::min(prompts * longest_prompt,
                            longest_prompt + prompts * ceil_div(load.prompt_tokens, load.prompts) * 9 / 8)),
-      entering_rows(std::clamp<std::int64_t>(is_gpu ? 8192 : 512, longest_prompt, prompt_rows)) {}
+      entering_rows(std::min<std::int64_t>(is_gpu ? 8192 : 512, prompt_rows)) {}
 
 DecoderShape SamplingRoom::decoder_shape(DecoderShape scoring) const {
-  constexpr std::int64_t kMostHeadRows = 256;
+  constexpr std::int64_t kMostHeadRows = 512;
   scoring.wave = scoring.chunk = pass();
   scoring.longest = longest_prompt + new_tokens;
   scoring.head_rows = std::min(samples, kMostHeadRows);
@@ -64,19 +64,24 @@ SamplingBuffers::SamplingBuffers(Arena& arena, const SamplingRoom& sizes, Decode
       stage(arena.take(Part::scratch, Memory::pinned, DType::uint8, tables.rows)),
       scores(arena.take(Part::scratch, Memory::pinned, DType::float32, room.samples, kTokenScoreFloats)) {}
 
-std::vector<std::int64_t> sample_counts(const SamplingLoad& load, const Layers& layers, DType type,
-                                        const Hardware& hardware) {
-  // Past these a matmul is no faster for each row. A host's memory is not ours alone, as a GPU's is.
-  constexpr std::int64_t kMostOnGpu = 1024, kMostOnCpu = 64, kMostKeptOnCpu = from_gib(1);
-  std::int64_t most = std::min(load.samples_of_rank(hardware.ranks), hardware.is_gpu ? kMostOnGpu : kMostOnCpu);
-  const std::int64_t tokens = load.new_tokens + load.prompt_tokens / load.prompts / load.samples_per_prompt;
-  std::int64_t bytes = 1;  // of a sample
+std::int64_t kept_bytes(const Layers& layers, DType type, std::int64_t tokens) {
+  std::int64_t bytes = 0;
   for (std::int64_t layer = 0; layer < layers.size(); ++layer) {
     for (const Sublayer& sublayer : layers[layer].sublayers()) {
       const BlockKeeps keeps = sublayer.block().keeps();
       bytes += tokens * keeps.token_columns * size_of(type) + 2 * keeps.sequence_floats * size_of(DType::float32);
     }
   }
+  return bytes;
+}
+
+std::vector<std::int64_t> sample_counts(const SamplingLoad& load, const Layers& layers, DType type,
+                                        const Hardware& hardware) {
+  // Past these a matmul is no faster for each row. A host's memory is not ours alone, as a GPU's is.
+  constexpr std::int64_t kMostOnGpu = 1024, kMostOnCpu = 64, kMostKeptOnCpu = from_gib(1);
+  std::int64_t most = std::min(load.samples_of_rank(hardware.ranks), hardware.is_gpu ? kMostOnGpu : kMostOnCpu);
+  const std::int64_t tokens = load.new_tokens + load.prompt_tokens / load.prompts / load.samples_per_prompt;
+  const std::int64_t bytes = kept_bytes(layers, type, tokens);
   if (!hardware.is_gpu) most = std::clamp<std::int64_t>(kMostKeptOnCpu / bytes, 1, most);
   std::vector<std::int64_t> counts;
   for (; most > 0; most = most * 3 / 4) counts.push_back(most);

@@ -61,6 +61,9 @@ struct SamplingBuffers {
   bool weights_stay = false;  ///< a frozen matrix, with its LoRA columns, lies untouched from one pass to the next
 };
 
+/// Of a sample's keys and values for `tokens`, and its states twice: its own and its prompt's, or read and written.
+std::int64_t kept_bytes(const Layers& layers, DType type, std::int64_t tokens);
+
 /// The numbers of samples at once that a plan tries, the largest first.
 std::vector<std::int64_t> sample_counts(const SamplingLoad& load, const Layers& layers, DType type,
                                         const Hardware& hardware);

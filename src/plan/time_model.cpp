@@ -74,15 +74,21 @@ class Step {
     return reference + forward + backward + updating(first_passes * std::max(0.0, 1 - 1 / steps));
   }
 
-  /// Each pass reads all weights, however few samples it has.
+  /// Each pass reads all weights, however few samples it has, and what those keep.
   [[nodiscard]] double sampling_seconds() const {
     if (layout_.samples == 0) return 0;
     const SamplingLoad& load = *workload_.sampling;
-    const auto tokens = static_cast<double>(load.samples_of_rank(hardware_.ranks) * load.new_tokens);
-    const double each_pass = bytes_of(units_.base) / speed_.memory +
-                             (dequantizing(units_.base) + fetching(units_.base, job_.trains_all())) / waves_;
-    const double each_token = workload_.cost.work(0, 1, 1).total() / speed_.matmul;
-    return load.times_per_step * tokens * (each_pass / static_cast<double>(layout_.samples) + each_token);
+    const auto samples = static_cast<double>(load.samples_of_rank(hardware_.ranks));
+    const auto rows = static_cast<double>(layout_.samples);
+    const std::int64_t prompt = load.prompt_tokens / load.prompts;
+    const std::int64_t seen = prompt / load.samples_per_prompt + load.new_tokens / 2;
+    const double kept = rows * static_cast<double>(kept_bytes(units_.layers, job_.compute_type, seen));
+    const double each_pass =
+        overlap(rows * workload_.cost.work(0, 1, 1).total() / speed_.matmul, bytes_of(units_.base) / speed_.memory) +
+        kept / speed_.memory + (dequantizing(units_.base) + fetching(units_.base, job_.trains_all())) / waves_;
+    const double prompts = static_cast<double>(load.parts_of_rank(hardware_.ranks)) *
+                           workload_.cost.work(0, prompt, 0).total() / speed_.matmul;
+    return load.times_per_step * (prompts + samples / rows * static_cast<double>(load.new_tokens) * each_pass);
   }
 
  private:

@@ -23,11 +23,10 @@ void take_trained(const Checkpoint& checkpoint, Job& job, ModelSources& sources)
   if (!job.policy.adapter) job.policy.source_type = DType::float32;
 }
 
-/// As long as any prompt and its answer. The plan's usual decoder can then score those, one at a time.
-Examples longest_example(const SamplingLoad& load) {
+/// A plan always has a decoder that scores. Sampling does not use it, so it is sized for this.
+Examples least_example() {
   ExampleStore store;
-  store.add({TokenIds(load.longest_prompt),
-             {{TokenIds(load.new_tokens), {{0, static_cast<std::int32_t>(load.new_tokens)}}}}});
+  store.add({TokenIds(1), {{TokenIds(1), {{0, 1}}}}});
   return std::move(store).finish();
 }
 
@@ -74,7 +73,7 @@ void PreparedRun::prepare_sampling(Use use, const Result* trained, const Checkpo
     for (const std::string& note : prompts_.notes) say_("note: " + note);
   }
   const SamplingLoad load(prompts_.ids, options_, with_reference);
-  evaluation_.pairs = longest_example(load);
+  evaluation_.pairs = least_example();
   options_.precompute_ref_log_probs = false;
   spec_ = RunSpec::make(options_, job, sources, {}, evaluation_.pairs, hardware, load);
 }

@@ -139,6 +139,26 @@ TEST_P(Layouts, ChangeNoSampleAndEvalAgrees) {
   expect_same_samples(samples_of(model, last, 2, mode), {plain.end() - 3, plain.end()});
 }
 
+TEST_P(Layouts, TakeAPromptInSeveralPasses) {
+  const auto& [name, mode] = GetParam();
+  if (const std::string reason = why_not(mode); !reason.empty()) GTEST_SKIP() << reason;
+  // The first fills a pass but for a row, so the second enters a row, a whole pass and the rest.
+  const int pass = mode == Mode::cpu ? 512 : 8192;
+  Lines prompts;
+  for (const int length : {pass, pass + 9}) {
+    Ids ids(length);
+    for (int i = 0; i < length; ++i) ids[i] = 10 + (i * 37 + length) % 89;
+    prompts.push_back({{"prompt_ids", ids}});
+  }
+  const Scratch scratch;
+  const fs::path model = golden_path("models", name);
+  for (const Lines& some : {prompts, Lines{prompts.back()}}) {
+    const Words data = {"--dataset_name", scratch.write("prompts.jsonl", json_lines_of(some))};
+    expect_scored_alike(samples_of(model, data + Words{"--max_new_tokens", "3", "--num_samples", "2"}, 1, mode), model,
+                        {"--max_length", "10000"}, mode);
+  }
+}
+
 auto with_state_and_shared_keys(Mode mode) {
   return testing::Combine(testing::Values("families/qwen3_5", "families/gemma4_e"), testing::Values(mode));
 }
