@@ -44,6 +44,25 @@ struct Matmul {
 /// An FP8 product sums over a multiple of so many terms.
 constexpr std::int64_t kFp8Terms = 16;
 
+/// A product for each group of rows. With a plain left, the right is a stack of equal matrices, and rows of no group
+/// are left alone. With a transposed left, each group is summed over, and `out` is the stack, in float32.
+/// On a GPU, the rows of every bf16 tensor start at multiples of 16 bytes.
+struct GroupedMatmul {
+  Tensor out;
+  Operand left;
+  Operand right;
+  Tensor offsets;     ///< int32 [groups + 1], in device memory: where each group starts
+  float scale = 1;    ///< on the whole sum
+  bool adds = false;  ///< to `out`; with a transposed left
+  // Optional terms of the sum, with a plain left:
+  Tensor thin_left;     ///< [rows, rank], times
+  Tensor thin_right;    ///< [groups x rank, out.columns]
+  Tensor biases;        ///< float32 [groups x out.columns], times
+  Tensor bias_weights;  ///< float32 [rows], or 1
+
+  [[nodiscard]] constexpr std::int64_t groups() const { return offsets.rows - 1; }
+};
+
 /// The last columns of a plain operand, which are multiplied by `gain` before they are rounded.
 struct Fp8Gain {
   std::int64_t columns = 0;
@@ -186,10 +205,7 @@ struct AdamState {
 class Backend : public Device {
  public:
   virtual void matmul(const Matmul& product) = 0;
-  /// A product for each group of rows, which `offsets` (int32 [groups + 1], in device memory) bound. With a plain left,
-  /// the right is a stack of equal matrices, and rows of no group are left alone. With a transposed left, each group
-  /// is summed over, and `out` is the stack. There is no bias, and an addend is `out`.
-  virtual void grouped_matmul(const Matmul& product, const Tensor& offsets) = 0;
+  virtual void grouped_matmul(const GroupedMatmul& product) = 0;
   virtual ExpertKernels& experts() = 0;
   /// Rounds each row of `input` to E4M3, with a scale of its own. Zeros fill up those of a transposed one.
   virtual void to_fp8(const Operand& out, const Operand& input, const Fp8Gain& tail) = 0;
@@ -271,7 +287,7 @@ class Backend : public Device {
   virtual void quantize(const Tensor& records, Format format, std::int64_t columns, const Tensor& values,
                         const Tensor& maxima, float offset) = 0;
   virtual void dequantize(const Tensor& matrix, const Tensor& records, Format format) = 0;
-  /// Fills `out` with the rows from `first_row` on. This one takes MXFP4 too.
+  /// Fills `out` with the rows from `first_row` on. This one takes MXFP4 too, in whole records.
   virtual void dequantize_rows(const Tensor& out, const QuantizedMatrix& matrix, std::int64_t first_row) = 0;
 
   /// Sums token scores into the `completions` (bytes of CompletionState): as the reference's, or as the policy's.
@@ -294,6 +310,9 @@ class Backend : public Device {
 /// ours.
 std::unique_ptr<Backend> make_portable_backend(int threads, int gpu_index = 0);
 
-std::unique_ptr<Backend> make_cuda_backend(int gpu_index);
+/// Which twin runs, of an operation that has one for sm80 and one for a later card. Tests compare both.
+enum class Twin : std::uint8_t { fastest, sm80 };
+
+std::unique_ptr<Backend> make_cuda_backend(int gpu_index, Twin twin = Twin::fastest);
 
 }  // namespace dpo

@@ -10,21 +10,25 @@ class ExpertFormulas final : public ExpertKernels {
  public:
   explicit ExpertFormulas(const Launcher& launcher) : launcher_(launcher) {}
 
-  void route(const Routing& routing) override { launcher_.each("route", routing.scores.rows, math::Route{routing}); }
+  void route(const Routing& routing) override {
+    math::in_teams(launcher_, "route", routing.scores.rows, math::Route{routing});
+  }
   void route_backward(const Routing& routing, const ExpertRows& rows, const RoutingGradients& gradients) override {
     math::with_compute_type(gradients.d_logits.type, [&]<typename T>(T) {
-      launcher_.each("route_backward", routing.scores.rows, math::RouteBackward<T>{routing, rows.places, gradients});
+      math::in_teams(launcher_, "route_backward", routing.scores.rows,
+                     math::RouteBackward<T>{routing, rows.places, gradients});
     });
   }
   void sort(const Routing& routing, const ExpertRows& rows) override {
-    using Step = math::Sort::Step;
-    launcher_.each("sort_count", rows.counts.rows, math::Sort{Step::count, routing, rows});
-    launcher_.each("sort_scan", routing.spec.experts, math::Sort{Step::scan, routing, rows});
-    launcher_.each("sort_offsets", 1, math::Sort{Step::offsets, routing, rows});
-    launcher_.each("sort_place", rows.counts.rows, math::Sort{Step::place, routing, rows});
+    const std::int64_t experts = routing.spec.experts;
+    launcher_.grid("sort_count", rows.counts.rows, experts, math::CountChoices{routing, rows.counts});
+    math::in_teams(launcher_, "sort_runs", experts, math::SumsAbove{rows.counts, rows.offsets});
+    math::in_teams(launcher_, "sort_experts", 1,
+                   math::SumsAbove{rows.offsets.top(experts), rows.offsets.row_range(experts, 1)});
+    launcher_.grid("sort_place", routing.choices.rows, routing.spec.top_k, math::PlaceChoice{routing, rows});
   }
   void dispatch(const Tensor& out, const Tensor& tokens, const ExpertRows& rows) override {
-    over_runs<math::Dispatch>("dispatch", out, out, tokens, rows.places);
+    over_runs<math::Dispatch>("dispatch", tokens.top(rows.places.rows), out, tokens, rows.places);
   }
   void combine(const Tensor& tokens, const Tensor& input, const ExpertRows& rows, const Tensor& addend) override {
     over_runs<math::Combine>("combine", tokens, tokens, input, rows.places, addend);
@@ -32,22 +36,14 @@ class ExpertFormulas final : public ExpertKernels {
 
   void glu(const Tensor& out, const WeightedGlu& glu) override {
     math::with_factors(glu, [&]<typename Factors>(Factors) {
-      math::with_compute_type(out.type, [&]<typename T>(T) {
-        launcher_.grid("weighted_glu", out.rows, out.columns, math::WeightedGluForward<T, Factors>{out, glu});
-      });
+      this->template over_runs<math::Weighted<Factors>::template Forward>("weighted_glu", out, out, glu);
     });
   }
   void glu_backward(const WeightedGlu& glu, const Tensor& d_out, const Tensor& d_weights) override {
     math::with_factors(glu, [&]<typename Factors>(Factors) {
-      math::with_compute_type(d_out.type, [&]<typename T>(T) {
-        launcher_.grid("weighted_glu_backward", d_out.rows, kRowParts,
-                       math::WeightedGluBackward<T, Factors>{glu, d_out, d_weights});
-      });
+      this->template over<math::Weighted<Factors>::template Backward>("weighted_glu_backward", d_out.type, d_out.rows,
+                                                                      kRowParts, glu, d_out, d_weights);
     });
-  }
-  void add_biases(const Tensor& out, const Tensor& biases, const ExpertRows& rows, bool is_weighted) override {
-    over<math::AddBiases>("add_biases", out.type, out.rows, out.columns, out, biases, rows.experts,
-                          is_weighted ? rows.weights : Tensor{});
   }
   void biases_backward(const Tensor& d_out, const Tensor& biases, const ExpertRows& rows,
                        const Tensor& d_weights) override {
@@ -55,11 +51,14 @@ class ExpertFormulas final : public ExpertKernels {
                                d_weights);
   }
   void add_group_sums(const Tensor& sums, const Tensor& input, const Tensor& offsets, const Tensor& weights) override {
-    over<math::AddGroupSums>("add_group_sums", input.type, offsets ? offsets.rows - 1 : 1, input.columns, sums, input,
-                             offsets, weights);
+    math::with_compute_type(input.type, [&]<typename T>(T) {
+      launcher_.grid("add_group_sums", offsets ? offsets.rows - 1 : 1, input.columns,
+                     math::AddGroupSums<T>{sums, input, offsets, weights});
+    });
   }
-  void transpose(const Tensor& out, const Tensor& input, bool adds) override {
-    over<math::Transpose>("transpose", out.type, out.rows, out.columns, out, input, adds);
+  void arrange_factors(const Tensor& by_expert, const Tensor& by_output, std::int64_t experts, bool is_back) override {
+    over<math::ArrangeFactors>("arrange_factors", by_expert.type, by_output.rows / Launcher::kWidth, by_output.columns,
+                               by_expert, by_output, static_cast<int>(experts), is_back);
   }
 
   void count_load(const Tensor& load, const ExpertRows& rows) override {
@@ -68,7 +67,8 @@ class ExpertFormulas final : public ExpertKernels {
   }
   void tally(const Tensor& tallies, const Routing& routing, const CountedTokens& tokens,
              const Tensor& segments) override {
-    launcher_.grid("tally", segments.rows, routing.spec.experts, math::Tally{tallies, routing, tokens, segments});
+    math::in_teams(launcher_, "tally", segments.rows * routing.spec.experts,
+                   math::Tally{tallies, routing, tokens, segments});
   }
   void balancing_loss(const Tensor& examples, const Tensor& tallies, const Tensor& slopes, std::int64_t top_k,
                       double weight) override {
@@ -80,15 +80,14 @@ class ExpertFormulas final : public ExpertKernels {
   }
 
  private:
-  template <template <typename> typename Formula, typename... Members>
+  template <template <typename, int> typename Formula, typename... Members>
   void over(const char* label, DType type, std::int64_t rows, std::int64_t columns, const Members&... members) {
-    math::with_compute_type(type, [&]<typename T>(T) { launcher_.grid(label, rows, columns, Formula<T>{members...}); });
+    math::with_compute_type(
+        type, [&]<typename T>(T) { launcher_.grid(label, rows, columns, Formula<T, Launcher::kWidth>{members...}); });
   }
   template <template <typename, int> typename Formula, typename... Members>
   void over_runs(const char* label, const Tensor& shape, const Members&... members) {
-    math::with_compute_type(shape.type, [&]<typename T>(T) {
-      launcher_.grid(label, shape.rows, shape.columns / Launcher::kWidth, Formula<T, Launcher::kWidth>{members...});
-    });
+    over<Formula>(label, shape.type, shape.rows, shape.columns / Launcher::kWidth, members...);
   }
 
   Launcher launcher_;

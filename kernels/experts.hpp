@@ -31,7 +31,7 @@ struct Routing {
   RouterSpec spec;
   /// Float32 [tokens, experts]: logits, which route() turns into scores. One more column is a shared expert's gate.
   Tensor scores;
-  Tensor choices;  ///< int32 [tokens, top_k]
+  Tensor choices;  ///< int32 [tokens, top_k], with no gaps
   Tensor weights;  ///< float32 [tokens, top_k]
   // Optional, float32 [experts]:
   Tensor logit_bias;
@@ -93,17 +93,17 @@ class ExpertKernels {
   virtual void glu(const Tensor& out, const WeightedGlu& glu) = 0;
   /// Replaces the projections by their gradients. Adds to `d_weights`, float32 [rows, kRowParts], if there are any.
   virtual void glu_backward(const WeightedGlu& glu, const Tensor& d_out, const Tensor& d_weights) = 0;
-  /// Adds to each row its expert's `biases` (float32 [experts x columns]), times its weight if `is_weighted`.
-  virtual void add_biases(const Tensor& out, const Tensor& biases, const ExpertRows& rows, bool is_weighted) = 0;
-  /// Adds to `d_weights` what weighted biases give them.
+  /// Adds to `d_weights` what they get through `biases` (float32 [experts x columns]) that they multiplied.
   virtual void biases_backward(const Tensor& d_out, const Tensor& biases, const ExpertRows& rows,
                                const Tensor& d_weights) = 0;
   /// Adds to float32 `sums` [groups x columns] the rows of each group, times their `weights` (optional). Without
   /// `offsets`, all rows are one group. `input` may be float32.
   virtual void add_group_sums(const Tensor& sums, const Tensor& input, const Tensor& offsets,
                               const Tensor& weights) = 0;
-  /// out = input', or out += input' if it `adds`. Both may be float32.
-  virtual void transpose(const Tensor& out, const Tensor& input, bool adds) = 0;
+  /// Fills `by_expert` [experts x rank, outputs] with LoRA's B, which PEFT has `by_output` [outputs, rank x experts].
+  /// Going back, it adds the first to the second. Both may be float32.
+  virtual void arrange_factors(const Tensor& by_expert, const Tensor& by_output, std::int64_t experts,
+                               bool is_back) = 0;
 
   /// Adds each expert's rows to `load`, int32 [experts].
   virtual void count_load(const Tensor& load, const ExpertRows& rows) = 0;

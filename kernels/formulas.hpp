@@ -25,8 +25,8 @@ class Formulas : public Backend {
   explicit Formulas(const Launcher& launcher) : launcher_(launcher), experts_(launcher) {}
 
   /// Its definition, in float32. Each back end has a faster one for its usual type.
-  void grouped_matmul(const Matmul& product, const Tensor& offsets) override {
-    launcher_.grid("grouped_matmul", product.out.rows, product.out.columns, math::GroupedProduct{product, offsets});
+  void grouped_matmul(const GroupedMatmul& product) override {
+    launcher_.grid("grouped_matmul", product.out.rows, product.out.columns, math::GroupedProduct{product});
   }
   ExpertKernels& experts() override { return experts_; }
 
@@ -174,8 +174,8 @@ class Formulas : public Backend {
                                 record_shape(format, matrix.columns));
   }
   void dequantize_rows(const Tensor& out, const QuantizedMatrix& matrix, std::int64_t first_row) override {
-    over_runs<math::DequantizeRows>("dequantize_rows", out, out, matrix, record_shape(matrix.format, out.columns),
-                                    first_row);
+    math::with_compute_type(out.type,
+                            [&]<typename T>(T) { math::dequantize_rows<T>(launcher_, out, matrix, first_row); });
   }
 
   void sum_completions(const Tensor& completions, const Tensor& scores, bool is_reference) override {

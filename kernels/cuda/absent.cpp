@@ -14,7 +14,9 @@ std::vector<Gpu> visible_gpus(std::string& why_none) {
 
 CudaVersions cuda_versions() { return {}; }
 
-std::unique_ptr<Backend> make_cuda_backend(int /*gpu_index*/) { throw std::logic_error("this build has no CUDA"); }
+std::unique_ptr<Backend> make_cuda_backend(int /*gpu_index*/, Twin /*twin*/) {
+  throw std::logic_error("this build has no CUDA");
+}
 
 std::string cuda::cudnn_refusal(const AttentionShape& shape, const std::string& /*card*/) {
   return expected_cudnn_refusal(shape);

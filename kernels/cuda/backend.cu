@@ -7,7 +7,7 @@
 #include "kernels/cuda/delay_clock.hpp"
 #include "kernels/cuda/deltanet/delta_rule.hpp"
 #include "kernels/cuda/fp8.hpp"
-#include "kernels/cuda/grouped_matmul.hpp"
+#include "kernels/cuda/grouped/matmul.hpp"
 #include "kernels/cuda/matmul.hpp"
 #include "kernels/cuda/reductions.hpp"
 #include "kernels/cuda/sampling.hpp"
@@ -44,12 +44,13 @@ struct Streams {
 
 class CudaBackend final : private Streams, public Formulas<Launcher> {
  public:
-  explicit CudaBackend(int gpu_index)
+  CudaBackend(int gpu_index, Twin twin)
       : Streams(gpu_index),
         Formulas(Launcher(streams)),
         workspace_(allocate(Memory::device, kWorkspaceBytes)),
         reductions_{of(Stream::compute), Tensor::dense(workspace_.get(), DType::uint8, kWorkspaceBytes)},
-        matmuls_(of(Stream::compute), reductions_.partials) {}
+        matmuls_(of(Stream::compute), reductions_.partials),
+        grouped_(of(Stream::compute), twin) {}
 
   std::shared_ptr<std::byte> allocate(Memory memory, std::int64_t bytes) override {
     if (memory == Memory::host) return map_host_memory(bytes, nearest_node());
@@ -102,9 +103,8 @@ class CudaBackend final : private Streams, public Formulas<Launcher> {
   Delays take_delays() override { return delay_clock_.take(); }
 
   void matmul(const Matmul& product) override { matmuls_.matmul(product); }
-  void grouped_matmul(const Matmul& product, const Tensor& offsets) override {
-    if (product.left.tensor.type == DType::float32) return Formulas::grouped_matmul(product, offsets);
-    cuda::grouped_matmul(product, offsets, of(Stream::compute));
+  void grouped_matmul(const GroupedMatmul& product) override {
+    product.left.tensor.type == DType::float32 ? Formulas::grouped_matmul(product) : grouped_.multiply(product);
   }
   void to_fp8(const Operand& out, const Operand& input, const Fp8Gain& tail) override {
     cuda::to_fp8(out, input, tail, of(Stream::compute));
@@ -144,6 +144,7 @@ class CudaBackend final : private Streams, public Formulas<Launcher> {
   std::shared_ptr<std::byte> workspace_;
   Reductions reductions_;
   Matmuls matmuls_;
+  GroupedMatmuls grouped_;
   DelayClock delay_clock_{of(Stream::compute)};
   std::deque<Handle<cudaEvent_t, cudaEventDestroy>> events_;
 };
@@ -151,6 +152,8 @@ class CudaBackend final : private Streams, public Formulas<Launcher> {
 }  // namespace
 }  // namespace cuda
 
-std::unique_ptr<Backend> make_cuda_backend(int gpu_index) { return std::make_unique<cuda::CudaBackend>(gpu_index); }
+std::unique_ptr<Backend> make_cuda_backend(int gpu_index, Twin twin) {
+  return std::make_unique<cuda::CudaBackend>(gpu_index, twin);
+}
 
 }  // namespace dpo

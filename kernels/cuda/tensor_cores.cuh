@@ -55,6 +55,20 @@ __device__ __forceinline__ void start_copy(std::uint32_t to, const void* from, b
   }
 }
 
+/// Likewise for 16 bytes, of which only the first so many are read.
+__device__ __forceinline__ void start_partial_copy(std::uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
+}
+
+/// Makes a batch of the copies that this thread has started since the last one.
+__device__ __forceinline__ void close_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for all of this thread's batches but the latest so many.
+template <int Latest>
+__device__ __forceinline__ void finish_batches_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Latest) : "memory");
+}
+
 /// Waits for the copies that this thread has started.
 __device__ __forceinline__ void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

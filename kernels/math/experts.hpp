@@ -12,9 +12,10 @@ template <typename T, int Width>
 struct Dispatch {
   Tensor out, tokens, places;
 
-  DPO_HOST_DEVICE void operator()(std::int64_t choice, std::int64_t run) const {
-    store(out.row<T>(places.row<std::int32_t>()[choice]) + run * Width,
-          load<Width>(tokens.row<T>(choice / places.columns) + run * Width));
+  DPO_HOST_DEVICE void operator()(std::int64_t token, std::int64_t run) const {
+    const auto values = load<Width>(tokens.row<T>(token) + run * Width);
+    for (std::int64_t k = 0; k < places.columns; ++k)
+      store(out.row<T>(places.row<std::int32_t>(token)[k]) + run * Width, values);
   }
 };
 
@@ -32,11 +33,11 @@ struct Combine {
   }
 };
 
-/// The two factors of a GLU, and the columns that they read.
+/// The two factors of a GLU.
 template <typename Activation>
 struct PlainFactors {
-  static DPO_HOST_DEVICE std::int64_t gate_column(std::int64_t i) { return i; }
-  static DPO_HOST_DEVICE std::int64_t up_column(std::int64_t i, std::int64_t size) { return size + i; }
+  static constexpr bool kAlternate = false;
+
   static DPO_HOST_DEVICE Activated gate(float x) { return Activation::of(x); }
   static DPO_HOST_DEVICE Activated up(float x) { return {x, 1}; }
 };
@@ -44,12 +45,11 @@ struct PlainFactors {
 /// The comparisons let a NaN through.
 struct ClampedFactors {
   static constexpr float kLimit = 7, kGain = 1.702F;
+  static constexpr bool kAlternate = true;
 
-  static DPO_HOST_DEVICE std::int64_t gate_column(std::int64_t i) { return 2 * i; }
-  static DPO_HOST_DEVICE std::int64_t up_column(std::int64_t i, std::int64_t /*size*/) { return 2 * i + 1; }
   static DPO_HOST_DEVICE Activated gate(float x) {
     const Activated silu = Silu::of(kGain * (x > kLimit ? kLimit : x));
-    return {silu.value / kGain, x > kLimit ? 0 : silu.slope};
+    return {silu.value * (1 / kGain), x > kLimit ? 0 : silu.slope};
   }
   static DPO_HOST_DEVICE Activated up(float x) {
     return {(x > kLimit ? kLimit : x < -kLimit ? -kLimit : x) + 1, fabsf(x) > kLimit ? 0.0F : 1.0F};
@@ -64,61 +64,77 @@ void with_factors(const WeightedGlu& glu, const Action& action) {
   action(PlainFactors<Silu>{});
 }
 
-template <typename T, typename Factors>
-struct WeightedGluForward {
-  Tensor out;
-  WeightedGlu glu;
+/// The projections behind `Width` neighbouring activations. They lie in two runs, whether or not they alternate.
+template <typename T, int Width, bool Alternate>
+struct Projections {
+  T *first, *second;
+  Floats<Width> runs[2];
 
-  DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t i) const {
-    const T* projected = glu.projected.row<T>(row);
-    const Activated gate = Factors::gate(widen(projected[Factors::gate_column(i)]));
-    const Activated up = Factors::up(widen(projected[Factors::up_column(i, out.columns)]));
-    narrow(out.row<T>(row)[i], value_or(glu.weights, row, 1) * gate.value * up.value);
-  }
+  DPO_HOST_DEVICE Projections(const Tensor& projected, std::int64_t row, std::int64_t column)
+      : first(projected.row<T>(row) + (Alternate ? 2 * column : column)),
+        second(first + (Alternate ? Width : projected.columns / 2)),
+        runs{load<Width>(first), load<Width>(second)} {}
+
+  DPO_HOST_DEVICE float& gate(int i) { return at(Alternate ? 2 * i : i); }
+  DPO_HOST_DEVICE float& up(int i) { return at(Alternate ? 2 * i + 1 : Width + i); }
+  DPO_HOST_DEVICE float& at(int i) { return runs[i / Width].at[i % Width]; }
+  DPO_HOST_DEVICE void write() const { store(first, runs[0]), store(second, runs[1]); }
 };
 
-/// Called with a row and one of its kRowParts.
-template <typename T, typename Factors>
-struct WeightedGluBackward {
-  WeightedGlu glu;
-  Tensor d_out, d_weights;
+template <typename Factors>
+struct Weighted {
+  template <typename T, int Width>
+  struct Forward {
+    Tensor out;
+    WeightedGlu glu;
 
-  DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t part) const {
-    T* projected = glu.projected.row<T>(row);
-    const float weight = value_or(glu.weights, row, 1);
-    float d_weight = 0;
-    for (std::int64_t i = part; i < d_out.columns; i += kRowParts) {
-      T& gate_cell = projected[Factors::gate_column(i)];
-      T& up_cell = projected[Factors::up_column(i, d_out.columns)];
-      const Activated gate = Factors::gate(widen(gate_cell)), up = Factors::up(widen(up_cell));
-      const float slope = widen(d_out.row<T>(row)[i]);
-      d_weight += slope * gate.value * up.value;
-      narrow(gate_cell, weight * slope * gate.slope * up.value);
-      narrow(up_cell, weight * slope * gate.value * up.slope);
+    DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t run) const {
+      Projections<T, Width, Factors::kAlternate> own(glu.projected, row, run * Width);
+      const float weight = value_or(glu.weights, row, 1);
+      Floats<Width> values;
+      for (int i = 0; i < Width; ++i)
+        values.at[i] = weight * Factors::gate(own.gate(i)).value * Factors::up(own.up(i)).value;
+      store(out.row<T>(row) + run * Width, values);
     }
-    if (d_weights.data) d_weights.row<float>(row)[part] += d_weight;
-  }
-};
+  };
 
-template <typename T>
-struct AddBiases {
-  Tensor out, biases, experts, weights;
+  /// Called with a row and one of its kRowParts.
+  template <typename T, int Width>
+  struct Backward {
+    WeightedGlu glu;
+    Tensor d_out, d_weights;
 
-  DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t column) const {
-    const float bias = *biases.row<float>(*experts.row<std::int32_t>(row) * out.columns + column);
-    narrow(out.row<T>(row)[column], widen(out.row<T>(row)[column]) + value_or(weights, row, 1) * bias);
-  }
+    DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t part) const {
+      const float weight = value_or(glu.weights, row, 1);
+      float d_weight = 0;
+      for (std::int64_t column = part * Width; column < d_out.columns; column += kRowParts * Width) {
+        Projections<T, Width, Factors::kAlternate> own(glu.projected, row, column);
+        const auto slopes = load<Width>(d_out.row<T>(row) + column);
+        for (int i = 0; i < Width; ++i) {
+          const Activated gate = Factors::gate(own.gate(i)), up = Factors::up(own.up(i));
+          d_weight += slopes.at[i] * gate.value * up.value;
+          own.gate(i) = weight * slopes.at[i] * gate.slope * up.value;
+          own.up(i) = weight * slopes.at[i] * gate.value * up.slope;
+        }
+        own.write();
+      }
+      if (d_weights.data) d_weights.row<float>(row)[part] += d_weight;
+    }
+  };
 };
 
 /// Called with a row and one of its kRowParts.
-template <typename T>
+template <typename T, int Width>
 struct BiasesBackward {
   Tensor d_out, biases, experts, d_weights;
 
   DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t part) const {
-    const float* bias = biases.row<float>(*experts.row<std::int32_t>(row) * d_out.columns);
+    const float* own = biases.row<float>(*experts.row<std::int32_t>(row) * d_out.columns);
     float sum = 0;
-    for (std::int64_t i = part; i < d_out.columns; i += kRowParts) sum += widen(d_out.row<T>(row)[i]) * bias[i];
+    for (std::int64_t column = part * Width; column < d_out.columns; column += kRowParts * Width) {
+      const auto slopes = load<Width>(d_out.row<T>(row) + column), values = load<Width>(own + column);
+      for (int i = 0; i < Width; ++i) sum += slopes.at[i] * values.at[i];
+    }
     d_weights.row<float>(row)[part] += sum;
   }
 };
@@ -136,25 +152,29 @@ struct AddGroupSums {
   }
 };
 
-template <typename T>
-struct Transpose {
-  Tensor out, input;
-  bool adds;
+/// Called with a run of outputs, and a column of `by_output`.
+template <typename T, int Width>
+struct ArrangeFactors {
+  Tensor by_expert, by_output;
+  int experts;
+  bool is_back;
 
-  DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t column) const {
-    T& cell = out.row<T>(row)[column];
-    narrow(cell, widen(input.row<T>(column)[row]) + (adds ? widen(cell) : 0));
+  DPO_HOST_DEVICE void operator()(std::int64_t run, std::int64_t column) const {
+    const int own = static_cast<int>(column), rank = static_cast<int>(by_output.columns) / experts;
+    T* stacked = by_expert.row<T>(own % experts * rank + own / experts) + run * Width;
+    auto values = is_back ? load<Width>(stacked) : Floats<Width>{};
+    for (int i = 0; i < Width; ++i) values.at[i] += widen(by_output.row<T>(run * Width + i)[column]);
+    if (!is_back) return store(stacked, values);
+    for (int i = 0; i < Width; ++i) narrow(by_output.row<T>(run * Width + i)[column], values.at[i]);
   }
 };
 
 /// The definition of a grouped matmul: called with an element of the result, which it sums in order.
 struct GroupedProduct {
-  Matmul product;
-  Tensor offsets;
+  GroupedMatmul product;
 
   DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t column) const {
-    const auto* starts = offsets.row<std::int32_t>();
-    const std::int64_t groups = offsets.rows - 1;
+    const auto* starts = product.offsets.row<std::int32_t>();
     const Tensor &left = product.left.tensor, &right = product.right.tensor;
     float sum = 0;
     if (product.left.is_transposed) {
@@ -162,17 +182,20 @@ struct GroupedProduct {
       for (std::int64_t i = starts[group]; i < starts[group + 1]; ++i)
         sum += left.row<float>(i)[within] * right.row<float>(i)[column];
     } else {
-      if (row < starts[0] || row >= starts[groups]) return;
+      if (row < starts[0] || row >= starts[product.groups()]) return;
       std::int64_t group = 0;
       while (row >= starts[group + 1]) ++group;
-      const std::int64_t first = group * (right.rows / groups);
+      const std::int64_t first = group * (right.rows / product.groups()), rank = product.thin_left.columns;
+      sum = value_or(product.biases, group * product.out.columns + column, 0) * value_or(product.bias_weights, row, 1);
       for (std::int64_t i = 0; i < left.columns; ++i) {
         sum += left.row<float>(row)[i] * (product.right.is_transposed ? right.row<float>(first + column)[i]
                                                                       : right.row<float>(first + i)[column]);
       }
+      for (std::int64_t i = 0; i < rank; ++i)
+        sum += product.thin_left.row<float>(row)[i] * product.thin_right.row<float>(group * rank + i)[column];
     }
     float& cell = product.out.row<float>(row)[column];
-    cell = product.scale * sum + (product.addend.data ? cell : 0);
+    cell = product.scale * sum + (product.adds ? cell : 0);
   }
 };
 

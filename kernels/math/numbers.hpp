@@ -89,7 +89,9 @@ DPO_HOST_DEVICE void store(T* to, const Floats<Width>& values) {
 #ifdef __CUDA_ARCH__
   Stored<T, Width> stored;
   for (int i = 0; i < Width; ++i) narrow(stored.at[i], values.at[i]);
-  *reinterpret_cast<Words<T, Width>*>(to) = same_bits<Words<T, Width>>(stored);
+  // One integer where it can be, since nvcc often splits the store of a struct into 4-byte ones.
+  using Whole = std::conditional_t<sizeof stored == 16, __uint128_t, Words<T, Width>>;
+  *reinterpret_cast<Whole*>(to) = same_bits<Whole>(stored);
 #else
   for (int i = 0; i < Width; ++i) narrow(to[i], values.at[i]);
 #endif

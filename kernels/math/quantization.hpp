@@ -197,36 +197,86 @@ struct Dequantize {
   }
 };
 
-template <typename T, int Width>
+/// Called with a band of rows and a run. It reads all of the band before it writes, so that the loads overlap: one of
+/// 4 bytes a thread would leave the memory idle. `Kind` is a format, and nf4 stands for all of 4 bits.
+template <typename T, int Width, Format Kind>
 struct DequantizeRows {
+  static constexpr int kBand = Width == 1 ? 1 : 4;
+
   Tensor out;
   QuantizedMatrix matrix;
   RecordShape shape;
   std::int64_t first_row;
 
-  DPO_HOST_DEVICE void operator()(std::int64_t out_row, std::int64_t run) const {
-    const std::int64_t row = (first_row + out_row) % matrix.piece_rows, column = run * Width;
-    const std::byte* records = matrix.records.data + (first_row + out_row) / matrix.piece_rows * matrix.piece_bytes;
-    const Dequantize<T, Width> piece{out, records, matrix.format, shape};
-    store(out.row<T>(out_row) + column, matrix.format == Format::int8    ? piece.eight_bit(row, column)
-                                        : matrix.format == Format::fp8   ? piece.fp8(row, column)
-                                        : matrix.format == Format::mxfp4 ? mxfp4(records, row, column)
-                                                                         : piece.four_bit(row * out.columns + column));
-  }
-
-  [[nodiscard]] DPO_HOST_DEVICE Floats<Width> mxfp4(const std::byte* records, std::int64_t row,
-                                                    std::int64_t column) const {
-    static constexpr float kValues[16] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
-    const auto* record = reinterpret_cast<const std::uint8_t*>(records + row / kMxRows * shape.bytes);
-    Floats<Width> values;
-    for (int i = 0; i < Width; ++i) {
-      const int codes = record[(column + i) * (kMxRows / 2) + row % kMxRows / 2];
-      const std::uint32_t exponent = record[shape.scales_at + column + i];
-      const auto scale = same_bits<float>(exponent > 0 ? exponent << 23 : 1U << 22);  // 2^(exponent - 127)
-      values.at[i] = kValues[row % 2 == 0 ? codes & 15 : codes >> 4] * scale;
+  DPO_HOST_DEVICE void operator()(std::int64_t band, std::int64_t run) const {
+    const std::int64_t top = band * kBand, last = out.rows - 1 - top, column = run * Width;
+    const auto first = static_cast<std::uint32_t>(first_row + top),
+               height = static_cast<std::uint32_t>(matrix.piece_rows);
+    Dequantize<T, Width> piece{out, matrix.records.data + first / height * matrix.piece_bytes, matrix.format, shape};
+    std::uint32_t row = first % height;
+    Floats<Width> values[kBand];
+    for (int i = 0; i < kBand; ++i) {
+      values[i] = Kind == Format::int8  ? piece.eight_bit(row, column)
+                  : Kind == Format::fp8 ? piece.fp8(row, column)
+                                        : piece.four_bit(row * out.columns + column);
+      if (i < last && ++row == height) row = 0, piece.records += matrix.piece_bytes;
     }
-    return values;
+    for (int i = 0; i < kBand; ++i) {
+      if (i <= last) store(out.row<T>(top + i) + column, values[i]);
+    }
   }
 };
+
+/// Called with a record and a run, since a column's codes for the record's rows lie together.
+template <typename T, int Width>
+struct DequantizeMx {
+  Tensor out;
+  const std::byte* records;
+  RecordShape shape;
+
+  /// 0, 0.5, 1, 1.5, 2, 3, 4 and 6, after a sign.
+  static DPO_HOST_DEVICE float value_of(std::uint32_t code) {
+    const std::uint32_t size = code & 7U;
+    return same_bits<float>((code & 8U) << 28 | (size < 2 ? size * 252 : size + 252) << 22);
+  }
+
+  DPO_HOST_DEVICE void operator()(std::int64_t record, std::int64_t run) const {
+    using Codes = Stored<std::uint32_t, kMxRows / 8>;
+    const std::byte* own = records + record * shape.bytes;
+    Codes codes[Width];
+    float scales[Width];
+    for (int i = 0; i < Width; ++i) {
+      codes[i] = reinterpret_cast<const Codes*>(own)[run * Width + i];
+      const auto exponent = static_cast<std::uint32_t>(own[shape.scales_at + run * Width + i]);
+      scales[i] = same_bits<float>(exponent > 0 ? exponent << 23 : 1U << 22);  // 2^(exponent - 127)
+    }
+    const auto write_rows = [&](int word) {
+      for (int row = 0; row < 8; ++row) {
+        Floats<Width> values;
+        for (int i = 0; i < Width; ++i) values.at[i] = value_of(codes[i].at[word] >> 4 * row) * scales[i];
+        store(out.row<T>(record * kMxRows + 8 * word + row) + run * Width, values);
+      }
+    };
+    write_rows(0), write_rows(1), write_rows(2), write_rows(3);  // constants keep the codes in registers
+  }
+};
+
+template <typename T, typename Launcher>
+void dequantize_rows(const Launcher& launcher, const Tensor& out, const QuantizedMatrix& matrix,
+                     std::int64_t first_row) {
+  constexpr int kWidth = Launcher::kWidth;
+  const RecordShape shape = record_shape(matrix.format, out.columns);
+  const auto run = [&]<Format Kind>() {
+    using Formula = DequantizeRows<T, kWidth, Kind>;
+    launcher.grid("dequantize_rows", ceil_div(out.rows, Formula::kBand), out.columns / kWidth,
+                  Formula{out, matrix, shape, first_row});
+  };
+  if (matrix.format == Format::int8) return run.template operator()<Format::int8>();
+  if (matrix.format == Format::fp8) return run.template operator()<Format::fp8>();
+  if (matrix.format != Format::mxfp4) return run.template operator()<Format::nf4>();
+  // Its pieces are whole records, so they follow each other as records do.
+  launcher.grid("dequantize_mx", out.rows / kMxRows, out.columns / kWidth,
+                DequantizeMx<T, kWidth>{out, matrix.records.data + first_row / kMxRows * shape.bytes, shape});
+}
 
 }  // namespace dpo::math

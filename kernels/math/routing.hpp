@@ -5,6 +5,7 @@
 #include "kernels/attention.hpp"
 #include "kernels/experts.hpp"
 #include "kernels/math/numbers.hpp"
+#include "kernels/math/team.hpp"
 #include "kernels/objective.hpp"
 
 namespace dpo::math {
@@ -24,31 +25,43 @@ DPO_HOST_DEVICE float chosen_total(const Routing& routing, std::int64_t token) {
 
 /// Called with a token. It uses the exact exponential, since a last bit can change a choice.
 struct Route {
+  static constexpr std::int32_t kLastExpert = 0x7FFFFFFF;
+
   Routing routing;
 
-  DPO_HOST_DEVICE void operator()(std::int64_t token) const {
+  template <typename Team>
+  DPO_HOST_DEVICE void operator()(std::int64_t token, const Team& team) const {
     const RouterSpec& spec = routing.spec;
     float* scores = routing.scores.row<float>(token);
     auto* choices = routing.choices.row<std::int32_t>(token);
-    score(scores);
+    score(scores, team);
+    team.meet();
     const std::uint64_t groups = best_groups(scores);
-    for (std::int64_t k = 0; k < spec.top_k; ++k) choices[k] = next_best(scores, groups, choices, k);
+    std::uint64_t last = ~std::uint64_t{0};
+    for (std::int64_t k = 0; k < spec.top_k; ++k) {
+      last = best_below(last, scores, groups, team);
+      if (team.lane == 0) choices[k] = kLastExpert - static_cast<std::int32_t>(last & kLastExpert);
+    }
+    team.meet();
     const float scale = spec.weight_scale / chosen_total(routing, token);
-    for (std::int64_t k = 0; k < spec.top_k; ++k)
+    for (std::int64_t k = team.lane; k < spec.top_k; k += Team::kSize)
       routing.weights.row<float>(token)[k] =
           scores[choices[k]] * scale * value_or(routing.expert_scales, choices[k], 1);
   }
 
-  DPO_HOST_DEVICE void score(float* scores) const {
+  template <typename Team>
+  DPO_HOST_DEVICE void score(float* scores, const Team& team) const {
     const std::int64_t experts = routing.spec.experts;
     const std::int64_t in_softmax = routing.spec.is_sigmoid ? 0 : experts;
     float top = -INFINITY, total = 0;
-    for (std::int64_t e = 0; e < experts; ++e) {
+    for (std::int64_t e = team.lane; e < experts; e += Team::kSize) {
       scores[e] = scores[e] * routing.spec.logit_scale + value_or(routing.logit_bias, e, 0);
       top = fmaxf(top, scores[e]);
     }
-    for (std::int64_t e = 0; e < in_softmax; ++e) total += scores[e] = expf(scores[e] - top);
-    for (std::int64_t e = 0; e < routing.scores.columns; ++e)
+    top = team.largest(top);
+    for (std::int64_t e = team.lane; e < in_softmax; e += Team::kSize) total += scores[e] = expf(scores[e] - top);
+    total = team.sum(total);
+    for (std::int64_t e = team.lane; e < routing.scores.columns; e += Team::kSize)
       scores[e] = e < in_softmax ? scores[e] / total : 1 / (1 + expf(-scores[e]));
   }
 
@@ -79,16 +92,20 @@ struct Route {
     return taken;
   }
 
-  [[nodiscard]] DPO_HOST_DEVICE std::int32_t next_best(const float* scores, std::uint64_t groups,
-                                                       const std::int32_t* choices, std::int64_t chosen) const {
-    const auto size = static_cast<std::int32_t>(routing.spec.experts / routing.spec.groups);
-    std::int32_t best = -1;
-    for (std::int32_t e = 0; e < routing.spec.experts; ++e) {
-      bool is_better = (best < 0 || biased(scores, e) > biased(scores, best)) && (groups >> (e / size) & 1U) != 0;
-      for (std::int64_t k = 0; is_better && k < chosen; ++k) is_better = choices[k] != e;
-      if (is_better) best = e;
+  /// An expert's standing is its score's bits, and then its number counted down. No two are equal, even among NaNs.
+  template <typename Team>
+  [[nodiscard]] DPO_HOST_DEVICE std::uint64_t best_below(std::uint64_t last, const float* scores, std::uint64_t groups,
+                                                         const Team& team) const {
+    const auto experts = static_cast<std::int32_t>(routing.spec.experts);
+    std::uint64_t best = 0;
+    for (std::int32_t e = team.lane; e < experts; e += Team::kSize) {
+      if (~groups != 0 && (groups >> (e * static_cast<std::int32_t>(routing.spec.groups) / experts) & 1U) == 0)
+        continue;
+      const auto bits = same_bits<std::uint32_t>(biased(scores, e));
+      const std::uint64_t standing = std::uint64_t{bits >> 31 != 0 ? ~bits : bits | 1U << 31} << 32 | (kLastExpert - e);
+      if (standing < last && standing > best) best = standing;
     }
-    return best;
+    return team.largest(best);
   }
 };
 
@@ -105,7 +122,8 @@ struct RouteBackward {
     return sum;
   }
 
-  DPO_HOST_DEVICE void operator()(std::int64_t token) const {
+  template <typename Team>
+  DPO_HOST_DEVICE void operator()(std::int64_t token, const Team& team) const {
     const RouterSpec& spec = routing.spec;
     float* scores = routing.scores.row<float>(token);
     float* d_scores = gradients.d_scores.row<float>(token);
@@ -114,76 +132,92 @@ struct RouteBackward {
 
     const float total = chosen_total(routing, token), scale = spec.weight_scale / total;
     float through_total = 0;
-    for (std::int64_t k = 0; k < spec.top_k; ++k) {
+    for (std::int64_t k = team.lane; k < spec.top_k; k += Team::kSize) {
       const float d_weight = sum_of(gradients.d_weights, places.row<std::int32_t>(token)[k]);
       d_scores[choices[k]] += d_weight * scale * value_or(routing.expert_scales, choices[k], 1);
       through_total += d_weight * weights[k] / total;
       weights[k] = d_weight * scale * scores[choices[k]];  // now the gradient of its expert's scale
     }
-    for (std::int64_t k = 0; spec.renormalizes && k < spec.top_k; ++k) d_scores[choices[k]] -= through_total;
+    through_total = team.sum(through_total);
+    for (std::int64_t k = team.lane; spec.renormalizes && k < spec.top_k; k += Team::kSize)
+      d_scores[choices[k]] -= through_total;
+    team.meet();
 
     float mean = 0;
-    for (std::int64_t e = 0; e < spec.experts; ++e) mean += scores[e] * d_scores[e];
+    for (std::int64_t e = team.lane; e < spec.experts; e += Team::kSize) mean += scores[e] * d_scores[e];
+    mean = team.sum(mean);
     T* d_logits = gradients.d_logits.row<T>(token);
-    for (std::int64_t e = 0; e < spec.experts; ++e) {
+    for (std::int64_t e = team.lane; e < spec.experts; e += Team::kSize) {
       const float slope = spec.is_sigmoid ? (1 - scores[e]) * d_scores[e] : d_scores[e] - mean;
       narrow(d_logits[e], spec.logit_scale * scores[e] * slope);
+      if (routing.expert_scales.data) scores[e] = 0;
     }
-    if (gradients.d_gate.data) {
+    if (gradients.d_gate.data && team.lane == 0) {
       const float gate = scores[spec.experts];
       narrow(d_logits[spec.experts], gate * (1 - gate) * sum_of(gradients.d_gate, token));
     }
-    if (!routing.expert_scales.data) return;
-    for (std::int64_t e = 0; e < spec.experts; ++e) scores[e] = 0;
-    for (std::int64_t k = 0; k < spec.top_k; ++k) scores[choices[k]] = weights[k];
+    team.meet();
+    for (std::int64_t k = team.lane; routing.expert_scales.data && k < spec.top_k; k += Team::kSize)
+      scores[choices[k]] = weights[k];
   }
 };
 
-/// A counting sort in four steps. A run of tokens has its own row of counts, so no two threads write one cell.
-struct Sort {
-  enum class Step : std::uint8_t {
-    count,    ///< called with a run
-    scan,     ///< with an expert: turns its counts into those of the runs before
-    offsets,  ///< once
-    place     ///< with a run
-  };
-  Step step;
+// A counting sort in three steps. Each cell has one writer, so the order needs no atomics, and repeats.
+
+/// How many of the choices [first, end), counted through all tokens, fell on `expert`.
+DPO_HOST_DEVICE std::int32_t times_chosen(const Routing& routing, std::int64_t expert, std::int64_t first,
+                                          std::int64_t end) {
+  const std::int32_t* choices = routing.choices.row<std::int32_t>() + first;
+  std::int32_t count = 0;
+  for (int i = 0; i < static_cast<int>(end - first); ++i) count += choices[i] == static_cast<int>(expert) ? 1 : 0;
+  return count;
+}
+
+/// Called with a run of tokens and an expert.
+struct CountChoices {
+  Routing routing;
+  Tensor counts;
+
+  DPO_HOST_DEVICE void operator()(std::int64_t run, std::int64_t expert) const {
+    const std::int64_t size = ExpertRows::kRunTokens * routing.spec.top_k, all = routing.choices.elements();
+    counts.row<std::int32_t>(run)[expert] =
+        times_chosen(routing, expert, run * size, (run + 1) * size < all ? (run + 1) * size : all);
+  }
+};
+
+/// Called with a column of `counts`. Each becomes the sum of those above it, and `totals` get the sums of all.
+struct SumsAbove {
+  Tensor counts, totals;
+
+  template <typename Team>
+  DPO_HOST_DEVICE void operator()(std::int64_t column, const Team& team) const {
+    const std::int64_t share = ceil_div(counts.rows, Team::kSize), first = team.lane * share;
+    const std::int64_t end = first + share < counts.rows ? first + share : counts.rows;
+    std::int32_t own = 0;
+    for (std::int64_t row = first; row < end; ++row) own += counts.row<std::int32_t>(row)[column];
+    std::int32_t above = team.sum_before(own);
+    for (std::int64_t row = first; row < end; ++row) {
+      std::int32_t& count = counts.row<std::int32_t>(row)[column];
+      above += count;
+      count = above - count;
+    }
+    if (team.lane == Team::kSize - 1) *totals.row<std::int32_t>(column) = above;
+  }
+};
+
+/// Called with a token and one of its choices.
+struct PlaceChoice {
   Routing routing;
   ExpertRows rows;
 
-  DPO_HOST_DEVICE void operator()(std::int64_t index) const {
-    auto* offsets = rows.offsets.row<std::int32_t>();
-    if (step == Step::scan) {
-      std::int32_t before = 0;
-      for (std::int64_t run = 0; run < rows.counts.rows; ++run) {
-        std::int32_t& count = rows.counts.row<std::int32_t>(run)[index];
-        before += count;
-        count = before - count;
-      }
-      offsets[index + 1] = before;
-    } else if (step == Step::offsets) {
-      offsets[0] = 0;
-      for (std::int64_t e = 0; e < routing.spec.experts; ++e) offsets[e + 1] += offsets[e];
-    } else {
-      walk(index);
-    }
-  }
-
-  DPO_HOST_DEVICE void walk(std::int64_t run) const {
-    auto* counts = rows.counts.row<std::int32_t>(run);
-    for (std::int64_t e = 0; step == Step::count && e < routing.spec.experts; ++e) counts[e] = 0;
-    const std::int64_t first = run * ExpertRows::kRunTokens;
-    for (std::int64_t token = first; token < first + ExpertRows::kRunTokens && token < routing.choices.rows; ++token) {
-      for (std::int64_t k = 0; k < routing.spec.top_k; ++k) {
-        const std::int32_t expert = routing.choices.row<std::int32_t>(token)[k];
-        const std::int32_t before = counts[expert]++;
-        if (step == Step::count) continue;
-        const std::int32_t row = *rows.offsets.row<std::int32_t>(expert) + before;
-        rows.places.row<std::int32_t>(token)[k] = row;
-        *rows.experts.row<std::int32_t>(row) = expert;
-        *rows.weights.row<float>(row) = routing.weights.row<float>(token)[k];
-      }
-    }
+  DPO_HOST_DEVICE void operator()(std::int64_t token, std::int64_t k) const {
+    const std::int64_t run = token / ExpertRows::kRunTokens, top_k = routing.spec.top_k;
+    const std::int32_t expert = routing.choices.row<std::int32_t>(token)[k];
+    const std::int32_t row = *rows.offsets.row<std::int32_t>(expert) + rows.counts.row<std::int32_t>(run)[expert] +
+                             times_chosen(routing, expert, run * ExpertRows::kRunTokens * top_k, token * top_k);
+    rows.places.row<std::int32_t>(token)[k] = row;
+    *rows.experts.row<std::int32_t>(row) = expert;
+    *rows.weights.row<float>(row) = routing.weights.row<float>(token)[k];
   }
 };
 
@@ -194,7 +228,7 @@ struct CountLoad {
   DPO_HOST_DEVICE void operator()(std::int64_t expert) const { load[expert] += offsets[expert + 1] - offsets[expert]; }
 };
 
-/// Called with a segment and an expert. An example's segments follow each other, and the first adds up all of them.
+/// Called with each expert of each segment. An example's segments follow each other, and the first adds up all of them.
 struct Tally {
   Tensor tallies;
   Routing routing;
@@ -205,19 +239,24 @@ struct Tally {
     return *tokens.owners.row<std::int32_t>(segments.row<Segment>()[segment].first_key);
   }
 
-  DPO_HOST_DEVICE void operator()(std::int64_t segment, std::int64_t expert) const {
+  template <typename Team>
+  DPO_HOST_DEVICE void operator()(std::int64_t index, const Team& team) const {
+    const std::int64_t expert = index % routing.spec.experts, top_k = routing.spec.top_k;
+    std::int64_t segment = index / routing.spec.experts;
     const std::int32_t owner = owner_of(segment);
     if (segment > 0 && owner_of(segment - 1) == owner) return;
-    double chosen = 0, scores = 0;
+    std::int32_t chosen = 0;
+    double scores = 0;
     for (; segment < segments.rows && owner_of(segment) == owner; ++segment) {
       const Segment& own = segments.row<Segment>()[segment];
-      for (std::int64_t token = own.first_key; token < own.first_key + own.keys; ++token) {
-        const double repeats = *tokens.repeats.row<std::int32_t>(token);
-        scores += repeats * routing.scores.row<float>(token)[expert];
-        for (std::int64_t k = 0; k < routing.spec.top_k; ++k)
-          chosen += routing.choices.row<std::int32_t>(token)[k] == expert ? repeats : 0;
+      for (std::int64_t token = own.first_key + team.lane; token < own.first_key + own.keys; token += Team::kSize) {
+        const std::int32_t repeats = *tokens.repeats.row<std::int32_t>(token);
+        scores += static_cast<double>(repeats) * routing.scores.row<float>(token)[expert];
+        chosen += repeats * times_chosen(routing, expert, token * top_k, (token + 1) * top_k);
       }
     }
+    chosen = team.sum(chosen), scores = team.sum(scores);
+    if (team.lane != 0) return;
     tallies.row<float>(owner)[expert] += static_cast<float>(chosen);
     tallies.row<float>(owner)[routing.spec.experts + expert] += static_cast<float>(scores);
   }

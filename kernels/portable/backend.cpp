@@ -59,9 +59,7 @@ class PortableBackend final : public Formulas<Launcher> {
     matmul({product.out, from_fp8(product.left, left), from_fp8(product.right, right), product.scale, product.addend,
             product.bias});
   }
-  void grouped_matmul(const Matmul& product, const Tensor& offsets) override {
-    portable::grouped_matmul(product, offsets, launcher().threads);
-  }
+  void grouped_matmul(const GroupedMatmul& product) override { portable::grouped_matmul(product, launcher().threads); }
   void to_fp8(const Operand& out, const Operand& input, const Fp8Gain& tail) override {
     portable::to_fp8(launcher(), out, input, tail);
   }

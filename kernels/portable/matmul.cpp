@@ -106,21 +106,34 @@ void matmul(const Matmul& product, int threads) {
   });
 }
 
-void grouped_matmul(const Matmul& product, const Tensor& offsets, int threads) {
-  const std::int64_t groups = offsets.rows - 1;
+void grouped_matmul(const GroupedMatmul& product, int threads) {
+  const std::int64_t groups = product.groups();
+  const auto* offsets = product.offsets.row<std::int32_t>();
+  const bool sums_rows = product.left.is_transposed;
   for (std::int64_t group = 0; group < groups; ++group) {
-    const std::int64_t first = *offsets.row<std::int32_t>(group), count = *offsets.row<std::int32_t>(group + 1) - first;
-    const auto own_rows = [&](const Tensor& tensor) { return tensor.row_range(first, count); };
-    const auto own_matrix = [&](const Tensor& stack) {
+    const auto own_rows = [&](const Tensor& all) {
+      return all.row_range(offsets[group], offsets[group + 1] - offsets[group]);
+    };
+    const auto own_part = [&](const Tensor& stack) {
       return stack.row_range(group * (stack.rows / groups), stack.rows / groups);
     };
-    const bool sums_rows = product.left.is_transposed;
-    Matmul part = product;
-    part.left.tensor = own_rows(product.left.tensor);
-    part.right.tensor = sums_rows ? own_rows(product.right.tensor) : own_matrix(product.right.tensor);
-    part.out = sums_rows ? own_matrix(product.out) : own_rows(product.out);
-    if (product.addend) part.addend = part.out;
-    matmul(part, threads);
+    const Tensor out = sums_rows ? own_part(product.out) : own_rows(product.out);
+    const Tensor biases = own_part(product.biases), weights = own_rows(product.bias_weights);
+    for (std::int64_t row = 0; biases && row < out.rows; ++row) {
+      const float weight = product.scale * (weights ? *weights.row<float>(row) : 1);
+      std::transform(biases.row<float>(), biases.row<float>(biases.rows), out.row<float>(row),
+                     [weight](float bias) { return weight * bias; });
+    }
+    const Tensor right = sums_rows ? own_rows(product.right.tensor) : own_part(product.right.tensor);
+    matmul({out,
+            {own_rows(product.left.tensor), sums_rows},
+            {right, product.right.is_transposed},
+            product.scale,
+            product.adds || biases ? out : Tensor{}},
+           threads);
+    if (product.thin_left)
+      matmul({out, plain(own_rows(product.thin_left)), plain(own_part(product.thin_right)), product.scale, out},
+             threads);
   }
 }
 

@@ -8,6 +8,6 @@ namespace dpo::portable {
 void use_one_blas_thread();
 
 void matmul(const Matmul& product, int threads);
-void grouped_matmul(const Matmul& product, const Tensor& offsets, int threads);
+void grouped_matmul(const GroupedMatmul& product, int threads);
 
 }  // namespace dpo::portable

@@ -1,6 +1,8 @@
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "mpi/stop.hpp"
 #include "src/cli/commands.hpp"
@@ -33,6 +35,17 @@ nlohmann::ordered_json time_sampling(const Call& call) {
           {"card", spec.hardware.name}};
 }
 
+/// The most tokens that an expert took, over the mean of its layer. `load` is [layers, experts].
+double imbalance_of(std::span<const double> load, std::size_t experts) {
+  double most = 0;
+  for (; !load.empty(); load = load.subspan(experts)) {
+    const auto layer = load.first(experts);
+    const double mean = std::accumulate(layer.begin(), layer.end(), 0.0) / static_cast<double>(experts);
+    if (mean > 0) most = std::max(most, std::ranges::max(layer) / mean);
+  }
+  return most;
+}
+
 nlohmann::ordered_json time_training(const Call& call) {
   const World& world = call.world;
   const Options& options = call.invocation.options;
@@ -46,9 +59,11 @@ nlohmann::ordered_json time_training(const Call& call) {
   const double first_loss = value_of(summarize(trainer.step(0).results, options), "loss");
   trainer.synchronize();
   const double started = seconds_running();
+  double imbalance = 0;
   for (std::int64_t step = 0; step < ceil_div(std::ssize(pairs), *spec.options.global_batch_size); ++step) {
-    if (trainer.step(step).is_skipped)
-      throw std::runtime_error("a gradient was not finite, so the step was not a real one");
+    const StepRecord record = trainer.step(step);
+    if (record.is_skipped) throw std::runtime_error("a gradient was not finite, so the step was not a real one");
+    imbalance = std::max(imbalance, imbalance_of(record.expert_load, router_of(job.policy.architecture).experts));
   }
   trainer.synchronize();
   const std::int64_t gpu_bytes = world.max(run.context().backend.bytes_in_use());  // also waits for the slowest rank
@@ -56,16 +71,18 @@ nlohmann::ordered_json time_training(const Call& call) {
 
   std::int64_t tokens = 0;
   for (const Example& pair : pairs) tokens += pair.tokens();
-  return {{"tokens", tokens},
-          {"tokens_per_s", static_cast<double>(tokens) / seconds},
-          {"pairs_per_s", static_cast<double>(pairs.size()) / seconds},
-          {"tflops", needed_operations(job, spec.workload.work, spec.workload.reference_work,
-                                       !spec.plan.main.layout.precomputes_reference) /
-                         seconds / 1e12},
-          {"peak_gpu_bytes", gpu_bytes},
-          {"peak_host_bytes", world.max(peak_host_bytes())},
-          {"first_loss", first_loss},
-          {"card", spec.hardware.name}};
+  nlohmann::ordered_json result = {{"tokens", tokens},
+                                   {"tokens_per_s", static_cast<double>(tokens) / seconds},
+                                   {"pairs_per_s", static_cast<double>(pairs.size()) / seconds},
+                                   {"tflops", needed_operations(job, spec.workload.work, spec.workload.reference_work,
+                                                                !spec.plan.main.layout.precomputes_reference) /
+                                                  seconds / 1e12},
+                                   {"peak_gpu_bytes", gpu_bytes},
+                                   {"peak_host_bytes", world.max(peak_host_bytes())},
+                                   {"first_loss", first_loss},
+                                   {"card", spec.hardware.name}};
+  if (imbalance > 0) result["expert_imbalance"] = imbalance;
+  return result;
 }
 
 }  // namespace

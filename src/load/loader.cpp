@@ -34,6 +34,7 @@ RandomFill random_fill(const WeightSource& source, const Parameter& parameter, c
   RandomFill fill{source.seed_of(piece), first};
   switch (parameter.start) {
     case Start::normal: fill.is_normal = true, fill.spread = source.normal_spread; break;
+    case Start::wide: fill.is_normal = true, fill.spread = 8; break;  // far above what a layer adds
     case Start::uniform: fill.spread = 1 / std::sqrt(static_cast<float>(parameter.columns)); break;  // PEFT's A
     case Start::ones: fill.center = 1; break;
     case Start::zeros: break;

@@ -8,6 +8,7 @@ namespace dpo {
 namespace {
 
 constexpr std::int64_t kDequantizedBytes = std::int64_t{256} << 20;
+constexpr std::int64_t kRowStep = 8;  // whole 16 bytes
 
 Tensor shaped(const Tensor& room, std::int64_t rows, std::int64_t columns) {
   return Tensor::dense(room.data, room.type, rows, columns);
@@ -23,58 +24,62 @@ GroupedBuffers::GroupedBuffers(Arena& arena, const DecoderShape& shape, std::int
   const std::int64_t few =
       std::clamp<std::int64_t>(kDequantizedBytes / (values * size_of(shape.type)), 1, ceil_div(experts, 4));
   dequantized = take(shape.type, shape.experts.are_quantized ? few * values : 0);
-  t = take(shape.type, rows * shape.experts.rank);
+  t = take(shape.type, rows * round_up(shape.experts.rank, kRowStep));
   b = take(shape.type, experts * outputs * shape.experts.rank);
   d_b = take(DType::float32, shape.has_backward ? b.rows : 0);
 }
 
-void GroupedLinear::multiply(const Tensor& out, const Tensor& left, bool transposes) const {
-  if (!weights_.quantized.records)
-    return backend_.grouped_matmul({out, plain(left), {weights_.weight, transposes}}, offsets_);
+void GroupedLinear::multiply(const GroupedMatmul& product) const {
+  if (!weights_.quantized.records) return backend_.grouped_matmul(product);
   const std::int64_t few = buffers_.dequantized.rows / (stack_.rows * weights_.weight.columns);
   for (std::int64_t first = 0; first < stack_.experts; first += few) {
     const std::int64_t count = std::min(few, stack_.experts - first);
-    const Tensor matrices = shaped(buffers_.dequantized, count * stack_.rows, weights_.weight.columns);
-    backend_.dequantize_rows(matrices, weights_.quantized, first * stack_.rows);
-    backend_.grouped_matmul({out, plain(left), {matrices, transposes}}, offsets_.row_range(first, count + 1));
+    GroupedMatmul part = product;
+    part.offsets = offsets_.row_range(first, count + 1);
+    part.right.tensor = shaped(buffers_.dequantized, count * stack_.rows, weights_.weight.columns);
+    part.thin_right = product.thin_right.row_range(first * rank(), count * rank());
+    part.biases = product.biases.row_range(first * product.out.columns, count * product.out.columns);
+    backend_.dequantize_rows(part.right.tensor, weights_.quantized, first * stack_.rows);
+    backend_.grouped_matmul(part);
   }
 }
 
-Tensor GroupedLinear::project(const Tensor& x) const {
-  const Tensor t = shaped(buffers_.t, x.rows, rank());
-  backend_.grouped_matmul({t, plain(x), transposed(weights_.lora_a), weights_.lora_scale}, offsets_);
+Tensor GroupedLinear::project(const Tensor& x, const Tensor& factors) const {
+  const Tensor t = shaped(buffers_.t, x.rows, round_up(rank(), kRowStep)).column_range(0, rank());
+  backend_.grouped_matmul({t, plain(x), transposed(factors), offsets_, weights_.lora_scale});
   return t;
 }
 
 Tensor GroupedLinear::stack_b(std::int64_t outputs) const {
-  backend_.experts().transpose(shaped(buffers_.b, stack_.experts, outputs * rank()),
-                               shaped(weights_.lora_b, outputs * rank(), stack_.experts), /*adds=*/false);
-  return shaped(buffers_.b, stack_.experts * outputs, rank());
+  const Tensor b = shaped(buffers_.b, weights_.lora_a.rows, outputs);
+  backend_.experts().arrange_factors(b, shaped(weights_.lora_b, outputs, b.rows), stack_.experts, /*is_back=*/false);
+  return b;
 }
 
-void GroupedLinear::forward(const Tensor& x, const Tensor& y) const {
-  multiply(y, x, !stack_.is_transposed);
-  if (weights_.lora_a) backend_.grouped_matmul({y, plain(project(x)), transposed(stack_b(y.columns)), 1, y}, offsets_);
+void GroupedLinear::forward(const Tensor& x, const Tensor& y, const Tensor& biases, const Tensor& weights) const {
+  GroupedMatmul product{y, plain(x), {weights_.weight, !stack_.is_transposed}, offsets_};
+  if (biases) product.biases = biases, product.bias_weights = weights;
+  if (weights_.lora_a) product.thin_left = project(x, weights_.lora_a), product.thin_right = stack_b(y.columns);
+  multiply(product);
 }
 
 void GroupedLinear::backward(const Tensor& x, const Tensor& dy, const Tensor& dx,
                              const ModuleTensors& gradients) const {
-  if (const Tensor& d_w = gradients.weight) {
-    backend_.grouped_matmul(
-        {d_w, transposed(stack_.is_transposed ? x : dy), plain(stack_.is_transposed ? dy : x), 1, d_w}, offsets_);
+  const auto sum_groups = [&](const Tensor& out, const Tensor& left, const Tensor& right, bool adds) {
+    backend_.grouped_matmul({out, transposed(left), plain(right), offsets_, 1, adds});
+  };
+  if (gradients.weight)
+    sum_groups(gradients.weight, stack_.is_transposed ? x : dy, stack_.is_transposed ? dy : x, true);
+  GroupedMatmul product{dx, plain(dy), {weights_.weight, stack_.is_transposed}, offsets_};
+  if (const Tensor& a = weights_.lora_a) {
+    const Tensor d_b = shaped(buffers_.d_b, a.rows, dy.columns);
+    sum_groups(d_b, project(x, a), dy, false);
+    backend_.experts().arrange_factors(d_b, shaped(gradients.lora_b, dy.columns, a.rows), stack_.experts,
+                                       /*is_back=*/true);
+    product.thin_left = project(dy, stack_b(dy.columns)), product.thin_right = a;
+    sum_groups(gradients.lora_a, product.thin_left, x, true);
   }
-  if (!weights_.lora_a) return multiply(dx, dy, stack_.is_transposed);
-
-  const std::int64_t experts = stack_.experts, outputs = dy.columns;
-  backend_.grouped_matmul({shaped(buffers_.d_b, experts * outputs, rank()), transposed(dy), plain(project(x))},
-                          offsets_);
-  backend_.experts().transpose(shaped(gradients.lora_b, outputs * rank(), experts),
-                               shaped(buffers_.d_b, experts, outputs * rank()), /*adds=*/true);
-  const Tensor dt = shaped(buffers_.t, x.rows, rank());
-  backend_.grouped_matmul({dt, plain(dy), plain(stack_b(outputs)), weights_.lora_scale}, offsets_);
-  backend_.grouped_matmul({gradients.lora_a, transposed(dt), plain(x), 1, gradients.lora_a}, offsets_);
-  multiply(dx, dy, stack_.is_transposed);
-  backend_.grouped_matmul({dx, plain(dt), plain(weights_.lora_a), 1, dx}, offsets_);
+  multiply(product);
 }
 
 }  // namespace dpo

@@ -16,27 +16,30 @@ struct GroupedBuffers {
 
   Tensor dequantized;  ///< the matrices of a few experts
   Tensor t;            ///< [rows, rank], or its gradient
-  Tensor b, d_b;       ///< [experts x outputs, rank]; PEFT's layout has the experts innermost. `d_b` is float32
+  Tensor b, d_b;       ///< [experts x rank, outputs], as A is stacked. `d_b` is float32
 };
 
-/// y = x W', where each row has the W of its expert. With LoRA, y += t B' for t = scale x A', so W + B A is never
-/// formed.
+/// y = x W', where each row has the W of its expert. With LoRA, t B' for t = scale x A' is a few more terms of the
+/// same sums, so W + B A is never formed, and y is written once.
 class GroupedLinear {
  public:
-  /// `offsets` are those of Backend::grouped_matmul.
+  /// `offsets` are those of a GroupedMatmul.
   GroupedLinear(Backend& backend, const Stack& stack, const ModuleTensors& weights, const Tensor& offsets,
                 const GroupedBuffers& buffers)
       : backend_(backend), stack_(stack), weights_(weights), offsets_(offsets), buffers_(buffers) {}
 
-  void forward(const Tensor& x, const Tensor& y) const;
+  /// `biases` and their `weights` are optional, as in a GroupedMatmul.
+  void forward(const Tensor& x, const Tensor& y, const Tensor& biases, const Tensor& weights) const;
   /// Adds to `gradients`, and writes `dx`, which may be `x`. It reads `x` only if is_trained(gradients).
   void backward(const Tensor& x, const Tensor& dy, const Tensor& dx, const ModuleTensors& gradients) const;
   [[nodiscard]] static bool is_trained(const ModuleTensors& gradients) { return gradients.weight || gradients.lora_a; }
 
  private:
-  void multiply(const Tensor& out, const Tensor& left, bool transposes) const;
+  /// Its right operand is the weights, which may have to be dequantized.
+  void multiply(const GroupedMatmul& product) const;
   [[nodiscard]] std::int64_t rank() const { return weights_.lora_a.rows / stack_.experts; }
-  [[nodiscard]] Tensor project(const Tensor& x) const;
+  /// scale x factors', in the buffer t.
+  [[nodiscard]] Tensor project(const Tensor& x, const Tensor& factors) const;
   [[nodiscard]] Tensor stack_b(std::int64_t outputs) const;
 
   Backend& backend_;

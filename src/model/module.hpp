@@ -53,7 +53,7 @@ enum class Role : std::uint8_t {
   buffer  ///< never trained
 };
 
-enum class Start : std::uint8_t { normal, uniform, ones, zeros };
+enum class Start : std::uint8_t { normal, wide, uniform, ones, zeros };
 
 /// A matrix for each expert, one below the other.
 struct Stack {

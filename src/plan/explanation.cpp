@@ -224,11 +224,6 @@ std::string describe(const Plan& plan, const Job& job, const Workload& workload,
     text +=
         "\n      two runs will differ in rounding, as cuDNN's attention does here. With attention: builtin they do not";
   }
-  if (hardware.is_gpu && workload.cost.expert_weights > 0) {
-    text +=
-        "\nwarning: experts have not run on a GPU yet, and their products are not tuned. Memory is counted, but any "
-        "time is a guess.";
-  }
   if (const std::int64_t idle = hardware.ranks - workload.pairs_per_step; idle > 0 && !only_samples) {
     text += fmt::format(
         "\nwarning: a step has {} pairs, so {} of the {} ranks have none and make it no faster. Raise "

@@ -8,7 +8,9 @@ namespace {
 
 constexpr double kFp8Gain = 1.7;        // with a scale for each row, over bf16
 constexpr double kMixerSlowdown = 2.8;  // of attention's operations, beside those of a large matmul
-constexpr double kExpertSlowdown = 20;  // likewise of the experts' on a GPU: a guess, as it has not been measured
+// Both measured on an H100, with about 1,000 rows an expert:
+constexpr double kExpertSlowdown = 1.15;    // likewise of the experts' products
+constexpr double kSm80ExpertRate = 220e12;  // the most that they reach without Hopper's twin
 
 double bytes_of(const ModelLayout& layout, std::int64_t UnitLayout::*member = &UnitLayout::bytes) {
   std::int64_t sum = 0;
@@ -109,13 +111,18 @@ class Step {
         (rounded - of_weights) * 3 * (waves_ * cost.linear_weights + tokens_ * cost.linear_values / 2) +
         of_weights * 5 * tokens_ * cost.linear_values;
     return operations * slowdown / (speed_.matmul * busy_) + (layers * moved + rounding) / speed_.memory +
-           layers * beyond_dense(cost);
+           beyond_dense(cost, layers, gradients > 1);
   }
-  /// What experts add to a pass: slower products, and each chunk reads them all, after dequantizing them.
-  [[nodiscard]] double beyond_dense(const ModelCost& cost) const {
-    const double operations = hardware_.is_gpu ? (kExpertSlowdown - 1) * 2 * cost.expert_weights * tokens_ : 0;
-    const double values = chunks_ * cost.all_expert_weights * (job_.policy.format == Format::dense ? 1 : 2.3);
-    return operations / speed_.matmul + values * static_cast<double>(size_of(job_.compute_type)) / speed_.memory;
+  /// What experts add to so many `products`: they are slower, and each chunk reads all experts, after dequantizing
+  /// them. If they are trained, it adds to all their gradients too.
+  [[nodiscard]] double beyond_dense(const ModelCost& cost, double products, bool are_trained) const {
+    const double rate =
+        std::min(speed_.matmul / kExpertSlowdown, hardware_.capability == 90 ? INFINITY : kSm80ExpertRate);
+    const double slower = hardware_.is_gpu ? 2 * cost.expert_weights * tokens_ * (1 / rate - 1 / speed_.matmul) : 0;
+    const double bytes =
+        products * static_cast<double>(size_of(job_.compute_type)) * (job_.policy.format == Format::dense ? 1 : 2.3) +
+        (are_trained ? 6 : 0);
+    return products * slower + chunks_ * cost.all_expert_weights * bytes / speed_.memory;
   }
   [[nodiscard]] double policy_pass(double layers, double mixers, double head, double gradients = 0) const {
     return pass(workload_.cost, workload_.work, layers, mixers, head, gradients);

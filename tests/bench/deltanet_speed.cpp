@@ -1,30 +1,14 @@
 // Times DeltaNet's operations in bf16 on the first GPU.
 
-#include <algorithm>
-#include <chrono>
 #include <cstdio>
 #include <functional>
 #include <string>
 
+#include "tests/bench/timing.hpp"
 #include "tests/kernels/deltanet_problem.hpp"
 
 namespace dpo::test {
 namespace {
-
-/// The median of several batches of calls.
-double milliseconds(Backend& gpu, const std::function<void()>& call) {
-  constexpr int kCalls = 10;
-  std::vector<double> times(7);
-  for (double& time : times) {
-    gpu.synchronize(Stream::compute);
-    const auto start = std::chrono::steady_clock::now();
-    for (int i = 0; i < kCalls; ++i) call();
-    gpu.synchronize(Stream::compute);
-    time = std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count() / kCalls;
-  }
-  std::sort(times.begin(), times.end());
-  return times[times.size() / 2];
-}
 
 void time_case(Backend& gpu, const char* name, std::int64_t key_heads, std::int64_t value_heads,
                const std::vector<std::vector<int>>& examples) {

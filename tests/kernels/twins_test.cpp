@@ -134,6 +134,9 @@ Results quantized(Workbench& bench) {
     bench.on.block_maxima(maxima, values, shape.block_values);
     bench.on.quantize(records, format, kWidth, values, maxima, 0.05F);
     bench.on.dequantize(results.emplace_back(bench.values(1023, kWidth, kSpare)), records, format);
+    // As two experts, with a start and an end inside each.
+    bench.on.dequantize_rows(results.emplace_back(bench.values(301, kWidth)),
+                             {records, format, 500, 500 * kWidth / shape.values * shape.bytes}, 399);
   }
   const RecordShape shape = record_shape(Format::fp8, kWidth);
   std::vector<std::uint8_t> records(100 * shape.bytes);
@@ -143,6 +146,14 @@ Results quantized(Workbench& bench) {
   }
   bench.on.dequantize(results.emplace_back(bench.values(100, kWidth, kSpare)), bench.upload(DType::uint8, records),
                       Format::fp8);
+  bench.on.dequantize_rows(results.emplace_back(bench.values(90, kWidth)),
+                           {bench.upload(DType::uint8, records), Format::fp8, 50, 50 * shape.bytes}, 7);
+  const RecordShape mx = record_shape(Format::mxfp4, 2880);
+  records.resize(3 * mx.bytes);
+  for (std::int64_t i = 0; i < std::ssize(records); ++i)
+    records[i] = i % mx.bytes < mx.scales_at ? math::hash(2, i) : 125 + math::hash(2, i) % 4;
+  bench.on.dequantize_rows(results.emplace_back(bench.values(2 * kMxRows, 2880)),
+                           {bench.upload(DType::uint8, records), Format::mxfp4, 3 * kMxRows}, kMxRows);
   return results;
 }
 
@@ -213,8 +224,6 @@ const std::vector<Operation> kOperations = {
     {"token_scores", [](Workbench& bench) { return token_scores(bench, kVocabulary); }},
     {"odd_token_scores", [](Workbench& bench) { return token_scores(bench, 563); }},
     {"capped_token_scores", [](Workbench& bench) { return token_scores(bench, 9001, 6); }},
-    {"grouped_products",
-     [](Workbench& bench) { return grouped_products(bench, std::bind_front(&Backend::grouped_matmul, &bench.on)); }},
     {"expert_steps", expert_steps},
     {"row_moves", row_moves},
     {"rotations", rotations},

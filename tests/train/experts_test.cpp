@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "io/files.hpp"
@@ -121,6 +122,30 @@ TEST_F(Experts, InEveryFormatScoreAsTheirMergeDoes) {
     EXPECT_GT(std::abs(series(scratch_ / output, "rewards/margins").at(1)), 1e-3);
     ASSERT_TRUE(ended(run_program({"export", output, "--merge", "--to", output + "-merged"}, 1, scratch_.path()), 0));
     EXPECT_THAT(scores(output + "-merged"), near(scores(output)));
+  }
+}
+
+/// Each token takes all experts here, so that no rounding can change its choice.
+TEST_F(Experts, OnAGpuInBf16FollowTheCpu) {
+  if (const std::string reason = why_not(Mode::gpu_bf16); !reason.empty()) GTEST_SKIP() << reason;
+  for (const auto& [name, tuning] : {std::pair{"gpt_oss", Words{}},
+                                     {"gpt_oss_mxfp4", kOnExperts},
+                                     {"mixtral", kOnExperts + Words{"--load_in_4bit"}}}) {
+    SCOPED_TRACE(name);
+    const fs::path folder = scratch_ / name;
+    fs::copy(model(name), folder);
+    Json config = read_json_object(folder / "config.json");
+    config.update({{"num_experts_per_tok", config.at("num_local_experts")}, {"router_aux_loss_coef", 0}});
+    scratch_.write(std::string(name) + "/config.json", config.dump());
+    const auto grad_norm = [&, more = tuning](Mode mode) {
+      const fs::path output = folder.string() + (mode == Mode::cpu ? "-cpu" : "-gpu");
+      const Words command = {"train", "--model_name_or_path", folder, "--dataset_name", "pairs.jsonl", "--output_dir",
+                             output,  "--max_steps",          "1"};
+      EXPECT_TRUE(ended(run_program(command + more + options_for(mode), 1, scratch_.path()), 0));
+      EXPECT_NEAR(series(output, "loss").at(0), std::log(2), 1e-6);
+      return series(output, "grad_norm").at(0);
+    };
+    EXPECT_NEAR(grad_norm(Mode::gpu_bf16) / grad_norm(Mode::cpu), 1, 0.03);
   }
 }
 

@@ -3,7 +3,11 @@
 namespace dpo {
 
 std::vector<Module> Embedding::modules(const Architecture& model) {
-  return {embedding_module(model.names.embedding, model.vocabulary, model.hidden_size)};
+  Module embedding = embedding_module(model.names.embedding, model.vocabulary, model.hidden_size);
+  // Random attention averages a sequence's tokens until all choose the same experts, unless the embedding outweighs it.
+  // As a head, such a one would give logits in the thousands.
+  if (router_of(model).experts > 0 && !model.tied_head) embedding.weight.start = Start::wide;
+  return {embedding};
 }
 
 void Embedding::forward(const Wave& wave, const UnitTensors& weights, const Tensor& hidden) const {

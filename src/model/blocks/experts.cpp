@@ -165,14 +165,12 @@ class Experts final : public Block {
 
     const Tensor sorted = by_row(call[kSorted]), activated = by_row(call[kActivated]);
     kernels.dispatch(sorted, normed(call, kBeforeRouted, x), rows);
-    product(call, kGateUp).forward(sorted, by_row(call[kProjected]));
-    if (spec_.has_biases) kernels.add_biases(by_row(call[kProjected]), call.weight(kGateUpBiases), rows, false);
+    product(call, kGateUp).forward(sorted, by_row(call[kProjected]), call.weight(kGateUpBiases), {});
     if (spec_.shared) call.linear(kSharedGateUp, normed(call, kBeforeShared, x), call[kSharedProjected]);
     if (!out) return;
 
     kernels.glu(activated, routed_glu(call, rows));
-    product(call, kDown).forward(activated, sorted);
-    if (spec_.has_biases) kernels.add_biases(sorted, call.weight(kDownBiases), rows, true);
+    product(call, kDown).forward(activated, sorted, call.weight(kDownBiases), rows.weights);
     if (spec_.shared) kernels.glu(call[kSharedActivated], shared_glu(call));
     if (!spec_.has_own_norms) {
       if (spec_.shared) call.linear(kSharedDown, call[kSharedActivated], out, addend);
