@@ -22,9 +22,11 @@ struct Arenas {
 
   Tensor take(const Activation& activation, std::int64_t tokens) {
     if (activation.columns == 0 || (activation.lifetime == Lifetime::gradient && !shape.has_backward)) return {};
+    // A module may end in a few narrow projections. The next row still starts at a multiple of 16 bytes.
+    const std::int64_t padding = round_up(activation.columns, 8) - activation.columns + shape.lora_columns;
     return of(activation.lifetime)
         .take(Part::activations, Memory::device, activation.cells == Cells::floats ? DType::float32 : shape.type,
-              tokens, activation.columns, activation.cells == Cells::with_lora_columns ? shape.lora_columns : 0);
+              tokens, activation.columns, activation.cells == Cells::with_lora_columns ? padding : 0);
   }
 };
 

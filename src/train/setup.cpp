@@ -29,24 +29,26 @@ Format asked_format(const Options& options) {
   return options.load_in_8bit ? Format::int8 : Format::dense;
 }
 
-/// Tensor cores want rows of whole 16 bytes.
-void check_linear_sizes(const ModelSpec& model, std::int64_t multiple, const char* where, const char* remedy) {
+/// Tensor cores want rows of whole 16 bytes. In bf16, outputs are padded to that.
+void check_linear_sizes(const ModelSpec& model, bool is_fp8) {
+  const std::int64_t multiple = is_fp8 ? 16 : 8;
   const Layers layers(model.architecture);
   for (const Layer& layer : layers.kinds()) {
     for (const Module& module : layer.modules()) {
       const Parameter& weight = module.weight;
-      if (!module.is_linear() || weight.is_router || (weight.rows() % multiple == 0 && weight.columns % multiple == 0))
-        continue;
+      if (!module.is_linear() || weight.is_router) continue;
+      if (weight.columns % multiple == 0 && (!is_fp8 || weight.rows() % multiple == 0)) continue;
+      const auto& piece = weight.pieces.back();
       throw InputError(
           fmt::format("{}: {}, the sizes of linear layers must be multiples of {}, and {} is {} x {}. Set {}.",
-                      (model.folder / "config.json").string(), where, multiple, module_name(weight.pieces.front().name),
-                      weight.pieces.front().rows, weight.columns, remedy));
+                      (model.folder / "config.json").string(), is_fp8 ? "for FP8" : "on a GPU", multiple,
+                      module_name(piece.name), piece.rows, weight.columns, is_fp8 ? "fp8: false" : "device: cpu"));
     }
   }
 }
 
 void check_gpu_sizes(const ModelSpec& model) {
-  check_linear_sizes(model, 8, "on a GPU", "device: cpu");
+  check_linear_sizes(model, /*is_fp8=*/false);
   const Layers layers(model.architecture);
   for (const Block* block : layers.blocks()) {
     const std::string obstacle = block->gpu_obstacle();
@@ -65,7 +67,7 @@ void check_fp8(const Job& job, const Hardware& hardware) {
   }
   if (job.compute_type != DType::bfloat16)
     throw InputError("fp8: the rest of a layer computes in bf16. Set bf16: true, or fp8: false.");
-  for (const ModelSpec* model : {&job.policy, &job.reference}) check_linear_sizes(*model, 16, "for FP8", "fp8: false");
+  for (const ModelSpec* model : {&job.policy, &job.reference}) check_linear_sizes(*model, /*is_fp8=*/true);
 }
 
 void check_lora_on_experts(ModelSpec& model, bool disables_dropout) {
