@@ -18,7 +18,7 @@ std::vector<Sample> run_pass(Backend& backend, Decoder& decoder, const ModelWeig
                              const SamplingBuffers& buffers, RunningSamples& running, bool follows_pass) {
   const ProfilerRange range(backend, "sample");
   Wave wave = running.next_pass(buffers.stage.data, buffers.tables.data);
-  wave.finds_adapter_placed = follows_pass && buffers.weights_stay;
+  wave.repeats_weights = follows_pass;
   const SamplingTables staged(buffers.stage.data, wave.size);
   backend.copy(buffers.tables, buffers.stage.top(staged.bytes), Stream::compute);
   backend.copy(buffers.scores, decoder.score(wave, weights), Stream::compute);

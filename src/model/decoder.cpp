@@ -115,17 +115,12 @@ void Decoder::backward(const Wave& wave, const ModelWeights& weights, const Drop
 }
 
 Pass Decoder::pass_over(const Wave& wave, const ModelWeights& weights, const Dropout& dropout) const {
-  return {backend_,
-          model_,
-          buffers_.shape,
-          wave.tables,
-          weights.adapter(),
-          {dropout, buffers_.dropped},
-          buffers_.fp8,
-          buffers_.shared,
-          buffers_.dora,
-          buffers_.kept,
-          wave.finds_adapter_placed};
+  return {backend_,          model_,
+          buffers_.shape,    wave.tables,
+          weights.adapter(), {dropout, buffers_.dropped},
+          buffers_.fp8,      buffers_.shared,
+          buffers_.dora,     buffers_.kept,
+          buffers_.prepared, wave.repeats_weights && buffers_.shape.weights_stay};
 }
 
 /// Sleeps until the device is only a few chunks behind. A launch that has to wait for a long queue, being full or to

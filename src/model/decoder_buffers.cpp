@@ -91,18 +91,24 @@ void DecoderBuffers::take_block_memory(Arena& arena, const Layers& layers) {
     };
     shared[memory.shared_name] = {take(shape.wave.tokens), take(shape.has_backward ? shape.wave.tokens : 0)};
   }
+  std::vector<std::int64_t> prepared_bytes;  // by kind of layer
   for (const Layer& layer : layers.kinds()) {
-    Arena counter;
-    std::ignore = layer.take_fp8_buffers(counter, shape);
+    Arena counter, own;
+    std::ignore = layer.take_fp8_buffers(counter, own, shape);
     fp8_bytes = std::max(fp8_bytes, counter.footprint().of(Memory::device));
     counter = {};
-    if (shape.has_dora) std::ignore = take_dora_buffers(counter, layer.modules(), shape);
+    if (shape.has_dora) std::ignore = take_dora_buffers(counter, own, layer.modules(), shape);
     dora_bytes = std::max(dora_bytes, counter.footprint().of(Memory::device));
+    prepared_bytes.push_back(own.footprint().of(Memory::device));
     for (const Module& module : layer.modules()) widest_input = std::max(widest_input, module.weight.columns);
   }
   workspace = take_bytes(arena, Part::scratch, workspace_bytes);
   fp8 = take_bytes(arena, Part::scratch, fp8_bytes);
   dora = take_bytes(arena, Part::scratch, dora_bytes);
+  prepared.assign(layers.size(),
+                  take_bytes(arena, Part::scratch, shape.weights_stay ? 0 : std::ranges::max(prepared_bytes)));
+  for (std::int64_t layer = 0; shape.weights_stay && layer < layers.size(); ++layer)
+    prepared[layer] = take_bytes(arena, Part::scratch, prepared_bytes[layers.kind_of(layer)]);
   dropped =
       arena.take(Part::scratch, Memory::device, shape.type, shape.has_dropout ? shape.chunk.tokens : 0, widest_input);
 }

@@ -36,6 +36,7 @@ struct DecoderBuffers {
   Tensor dropped;                    ///< [chunk tokens, the widest input of a linear module], with dropout
   Tensor fp8;                        ///< bytes
   Tensor dora;                       ///< bytes
+  std::vector<Tensor> prepared;  ///< bytes, by layer: FP8 weights and DoRA's gains. All the same, unless weights stay
   SharedActivations shared;
   std::vector<std::vector<Kept>> kept;  ///< by layer and sublayer
   RouterBooks routers;

@@ -58,6 +58,7 @@ struct DecoderShape {
   // Of a decoder that samples; else 0.
   std::int64_t kept_tokens = 0;
   std::int64_t kept_sequences = 0;
+  bool weights_stay = false;  ///< untouched from pass to pass, with their LoRA columns and what is prepared from them
 };
 
 }  // namespace dpo

@@ -4,7 +4,7 @@
 
 namespace dpo {
 
-std::vector<DoraBuffers> take_dora_buffers(Arena& arena, const std::vector<Module>& modules,
+std::vector<DoraBuffers> take_dora_buffers(Arena& arena, Arena& prepared, const std::vector<Module>& modules,
                                            const DecoderShape& shape) {
   const auto take = [&](DType type, std::int64_t rows, std::int64_t columns = 1) {
     return arena.take(Part::scratch, Memory::device, type, rows, columns);
@@ -24,7 +24,8 @@ std::vector<DoraBuffers> take_dora_buffers(Arena& arena, const std::vector<Modul
     const auto narrowed = [&](const Tensor& room, std::int64_t padding) {
       return Tensor{room.data, room.type, room.rows, outputs, outputs + padding};
     };
-    buffers[i] = {{take(DType::float32, outputs), take(DType::float32, outputs)},
+    const auto gain = [&] { return prepared.take(Part::scratch, Memory::device, DType::float32, outputs); };
+    buffers[i] = {{gain(), gain()},
                   shared.by_a,
                   narrowed(shared.product, 0),
                   narrowed(shared.dropped_product, 0),
@@ -34,26 +35,24 @@ std::vector<DoraBuffers> take_dora_buffers(Arena& arena, const std::vector<Modul
   return buffers;
 }
 
-Dora::Dora(Backend& backend, const AdapterPlacement& adapter, float scale, const Tensor& magnitudes,
-           const DoraBuffers& buffers)
-    : backend_(backend), adapter_(adapter), buffers_(buffers) {
-  const Tensor& weight = adapter.weight;
-  const Tensor by_a = buffers.by_a.top(weight.rows + adapter.columns).column_range(0, adapter.columns);  // [W; A] A'
-  backend.matmul({by_a, plain(weight.top(by_a.rows)), transposed(weight.row_range(weight.rows, adapter.columns))});
-  const auto& [norms, excess] = buffers.gains;
-  for (const Tensor& vector : {norms, excess}) backend.zero(vector, Stream::compute);  // for rows with no adapter
+void Dora::measure_rows(float scale, const Tensor& magnitudes) const {
+  const Tensor& weight = adapter_.weight;
+  const Tensor by_a = buffers_.by_a.top(weight.rows + adapter_.columns).column_range(0, adapter_.columns);  // [W; A] A'
+  backend_.matmul({by_a, plain(weight.top(by_a.rows)), transposed(weight.row_range(weight.rows, adapter_.columns))});
+  const auto& [norms, excess] = buffers_.gains;
+  for (const Tensor& vector : {norms, excess}) backend_.zero(vector, Stream::compute);  // for rows with no adapter
   std::int64_t first_magnitude = 0;
-  for (const LoraPart& part : adapter.parts) {
+  for (const LoraPart& part : adapter_.parts) {
     if (part.outputs == 0) continue;
     const auto own_rows = [&](const Tensor& tensor) { return tensor.row_range(part.first_output, part.outputs); };
     const Tensor by_own_a = by_a.column_range(part.first_rank, part.rank);
-    backend.measure_rows({own_rows(norms), own_rows(excess)},
-                         {.weight = own_rows(weight),
-                          .b = own_rows(weight).column_range(weight.columns + part.first_rank, part.rank),
-                          .weight_by_a = own_rows(by_own_a),
-                          .a_by_a = by_own_a.row_range(weight.rows + part.first_rank, part.rank),
-                          .magnitudes = magnitudes.row_range(first_magnitude, part.outputs),
-                          .scale = scale});
+    backend_.measure_rows({own_rows(norms), own_rows(excess)},
+                          {.weight = own_rows(weight),
+                           .b = own_rows(weight).column_range(weight.columns + part.first_rank, part.rank),
+                           .weight_by_a = own_rows(by_own_a),
+                           .a_by_a = by_own_a.row_range(weight.rows + part.first_rank, part.rank),
+                           .magnitudes = magnitudes.row_range(first_magnitude, part.outputs),
+                           .scale = scale});
     first_magnitude += part.outputs;
   }
 }

@@ -19,16 +19,19 @@ struct DoraBuffers {
   Tensor d_magnitudes;     ///< float32 [outputs]
 };
 
-/// By module, for a layer that has `modules`.
-std::vector<DoraBuffers> take_dora_buffers(Arena& arena, const std::vector<Module>& modules, const DecoderShape& shape);
+/// By module, for a layer that has `modules`. The gains come from `prepared`.
+std::vector<DoraBuffers> take_dora_buffers(Arena& arena, Arena& prepared, const std::vector<Module>& modules,
+                                           const DecoderShape& shape);
 
 /// What DoRA adds to a Linear. With V = W + scale B A, output j of the product z = x V' is multiplied by
 /// magnitude j / |row j of V|. As in PEFT, no gradient passes through that norm.
 class Dora {
  public:
-  /// Measures the rows, once `adapter` has been placed.
-  Dora(Backend& backend, const AdapterPlacement& adapter, float scale, const Tensor& magnitudes,
-       const DoraBuffers& buffers);
+  Dora(Backend& backend, const AdapterPlacement& adapter, const DoraBuffers& buffers)
+      : backend_(backend), adapter_(adapter), buffers_(buffers) {}
+
+  /// Sets the gains, once the adapter has been placed.
+  void measure_rows(float scale, const Tensor& magnitudes) const;
 
   /// Room for z, in float32: a gain near 1 would be lost on a rounded product.
   [[nodiscard]] Tensor product(std::int64_t tokens) const { return buffers_.product.top(tokens); }

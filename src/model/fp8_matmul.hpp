@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <utility>
 
 #include "kernels/arena.hpp"
 #include "kernels/backend.hpp"
@@ -18,20 +18,24 @@ class Fp8Buffer {
   explicit operator bool() const { return static_cast<bool>(codes_); }
 
   Operand left(Backend& backend, const Operand& values, const Fp8Gain& tail = {}) const {
-    const Tensor codes{codes_.data, DType::uint8, values.rows(), round_up(values.columns(), kFp8Terms),
-                       stride_for(values.columns())};
-    const Operand rounded{codes, false, scales_.top(codes.rows)};
+    const Operand rounded = held(values.rows(), values.columns(), false);
     backend.to_fp8(rounded, values, tail);
     return rounded;
   }
   /// Tensor cores sum FP8 along rows only, so a right operand is held transposed.
   Operand right(Backend& backend, const Operand& values, const Fp8Gain& tail = {}) const {
-    Operand rounded = left(backend, {values.tensor, !values.is_transposed}, tail);
-    rounded.is_transposed = true;
-    return rounded;
+    left(backend, {values.tensor, !values.is_transposed}, tail);
+    return held_right(values);
   }
+  /// What right() gave.
+  [[nodiscard]] Operand held_right(const Operand& values) const { return held(values.columns(), values.rows(), true); }
 
  private:
+  [[nodiscard]] Operand held(std::int64_t rows, std::int64_t terms, bool is_transposed) const {
+    return {{codes_.data, DType::uint8, rows, round_up(terms, kFp8Terms), stride_for(terms)},
+            is_transposed,
+            scales_.top(rows)};
+  }
   static std::int64_t stride_for(std::int64_t columns) { return round_up(columns, 128); }  // whole cache lines
 
   Tensor codes_, scales_;
@@ -50,23 +54,24 @@ struct Fp8Buffers {
 /// others.
 class WeightOperands {
  public:
-  WeightOperands(const Fp8Buffer& tokens, const Fp8Buffer& weight) : tokens_buffer_(tokens), weight_buffer_(weight) {}
+  WeightOperands(const Fp8Buffer& tokens, const Fp8Buffer& weight, bool is_rounded = false)
+      : tokens_buffer_(tokens), weight_buffer_(weight), is_rounded_(is_rounded) {}
 
   /// The last `adapter_columns` that it sums over are an adapter's. A young B is far smaller than W, and would
   /// underflow beside it, so it takes a factor from its partner.
   Matmul rounded(Backend& backend, Matmul operands, std::int64_t adapter_columns) {
     constexpr float kGain = 16;
     if (weight_buffer_) {
-      if (!weight_) weight_ = weight_buffer_.right(backend, operands.right, {adapter_columns, kGain});
+      if (!std::exchange(is_rounded_, true)) weight_buffer_.right(backend, operands.right, {adapter_columns, kGain});
       operands.left = tokens_buffer_.left(backend, operands.left, {adapter_columns, 1 / kGain});
-      operands.right = *weight_;
+      operands.right = weight_buffer_.held_right(operands.right);
     }
     return operands;
   }
 
  private:
   Fp8Buffer tokens_buffer_, weight_buffer_;
-  std::optional<Operand> weight_;
+  bool is_rounded_;
 };
 
 }  // namespace dpo

@@ -73,7 +73,7 @@ std::vector<std::vector<Tensor>> Layer::activations(const DecoderShape& shape, c
   return all;
 }
 
-std::vector<Fp8Buffers> Layer::take_fp8_buffers(Arena& arena, const DecoderShape& shape) const {
+std::vector<Fp8Buffers> Layer::take_fp8_buffers(Arena& arena, Arena& prepared, const DecoderShape& shape) const {
   std::vector<Fp8Buffers> buffers(modules_.size());
   if (!shape.fp8.any()) return buffers;
   std::int64_t most_outputs = 0, most_inputs = 0;
@@ -94,7 +94,7 @@ std::vector<Fp8Buffers> Layer::take_fp8_buffers(Arena& arena, const DecoderShape
     if (!modules_[i].is_linear() || modules_[i].weight.is_router) continue;
     const std::int64_t outputs = modules_[i].weight.rows(), inputs = modules_[i].weight.columns;
     buffers[i] = shared;
-    buffers[i].weight = take(shape.fp8.forward, outputs, inputs + spare);
+    if (shape.fp8.forward) buffers[i].weight = {prepared, outputs, inputs + spare};
     buffers[i].transposed_weight = take(shape.fp8.backward, inputs, outputs + spare);
   }
   return buffers;

@@ -14,11 +14,11 @@ LayerPass::LayerPass(const Pass& pass, const Layer& layer, std::int64_t index, U
       weights_(std::move(weights)),
       gradients_(std::move(gradients)),
       linears_(layer.modules().size()) {
-  Arena fp8_arena(pass.fp8_memory);
-  const auto fp8 = layer.take_fp8_buffers(fp8_arena, pass.shape);
+  Arena prepared(pass.prepared[index]), fp8_arena(pass.fp8_memory);
+  const auto fp8 = layer.take_fp8_buffers(fp8_arena, prepared, pass.shape);
   Arena dora_arena(pass.dora_memory);
-  const auto dora =
-      pass.shape.has_dora ? take_dora_buffers(dora_arena, layer.modules(), pass.shape) : std::vector<DoraBuffers>{};
+  const auto dora = pass.shape.has_dora ? take_dora_buffers(dora_arena, prepared, layer.modules(), pass.shape)
+                                        : std::vector<DoraBuffers>{};
   const std::string prefix = layer_prefix(pass.model, index);
   for (int module = 0; module < std::ssize(linears_); ++module) {
     const Module& own = layer.modules()[module];
@@ -36,7 +36,7 @@ LayerPass::LayerPass(const Pass& pass, const Layer& layer, std::int64_t index, U
       first_output += piece.rows;
     }
     linears_[module].emplace(pass.backend, weights_[module], parts, math::hash(math::hash(0, index), module),
-                             fp8[module], dora.empty() ? nullptr : &dora[module], pass.is_adapter_placed);
+                             fp8[module], dora.empty() ? nullptr : &dora[module], pass.is_prepared);
   }
 }
 

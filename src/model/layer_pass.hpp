@@ -20,7 +20,8 @@ struct Pass {
   const SharedActivations& shared;
   Tensor dora_memory;
   std::span<const std::vector<Kept>> kept;  ///< by layer and sublayer, in sampling
-  bool is_adapter_placed = false;
+  std::span<const Tensor> prepared;         ///< as in DecoderBuffers
+  bool is_prepared = false;                 ///< those and the LoRA columns are as this pass needs them
   RouterBooks routers;
   bool is_backward = false;
 };

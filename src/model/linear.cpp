@@ -5,8 +5,13 @@
 namespace dpo {
 
 Linear::Linear(Backend& backend, const ModuleTensors& weights, const std::vector<AdaptedProjection>& adapted,
-               std::uint64_t identity, const Fp8Buffers& fp8, const DoraBuffers* dora, bool is_placed)
-    : backend_(backend), weight_(weights.weight), bias_(weights.bias), identity_(identity), fp8_(fp8) {
+               std::uint64_t identity, const Fp8Buffers& fp8, const DoraBuffers* dora, bool is_prepared)
+    : backend_(backend),
+      weight_(weights.weight),
+      bias_(weights.bias),
+      identity_(identity),
+      fp8_(fp8),
+      forward_(fp8.tokens, fp8.weight, is_prepared) {
   if (adapted.empty()) return;
   scale_ = adapted.front().scale;
   adapter_ = {weight_, weights.lora_a, weights.lora_b, round_up(weights.lora_a.rows, kFp8Terms)};
@@ -17,8 +22,10 @@ Linear::Linear(Backend& backend, const ModuleTensors& weights, const std::vector
     first_of_b += own.outputs * own.rank;
     has_one_scale_ &= own.scale == scale_;
   }
-  if (!is_placed) backend_.place_adapter(adapter_);
-  if (weights.magnitudes) dora_.emplace(backend, adapter_, scale_, weights.magnitudes, *dora);
+  if (weights.magnitudes) dora_.emplace(backend, adapter_, *dora);
+  if (is_prepared) return;
+  backend_.place_adapter(adapter_);
+  if (dora_) dora_->measure_rows(scale_, weights.magnitudes);
 }
 
 Tensor Linear::lora_columns_of(const Tensor& tensor) const {

@@ -24,10 +24,11 @@ struct AdaptedProjection {
 /// the adapter's share in a matmul of its own would read and write each of y and dx once more, and round twice.
 class Linear {
  public:
-  /// Writes the adapter beside the weight, unless it `is_placed`. `identity` tells this module's dropout masks from all
-  /// others'. The adapter's own thin matmuls are never FP8.
+  /// Writes the adapter beside the weight and measures DoRA's norms. If it `is_prepared`, those and the weight's FP8
+  /// copy are as an earlier Linear left them. `identity` tells this module's dropout masks from all others'. The
+  /// adapter's own thin matmuls are never FP8.
   Linear(Backend& backend, const ModuleTensors& weights, const std::vector<AdaptedProjection>& adapted,
-         std::uint64_t identity, const Fp8Buffers& fp8, const DoraBuffers* dora = nullptr, bool is_placed = false);
+         std::uint64_t identity, const Fp8Buffers& fp8, const DoraBuffers* dora = nullptr, bool is_prepared = false);
 
   /// y also gets `addend`, if there is one. Without `y` it only fills the LoRA columns of `x`, for backward().
   void forward(const Tensor& x, const Tensor& y, const Tensor& addend, const std::optional<LoraDropout>& dropout) const;
@@ -76,7 +77,7 @@ class Linear {
   std::uint64_t identity_;
   std::optional<Dora> dora_;
   Fp8Buffers fp8_;
-  mutable WeightOperands forward_{fp8_.tokens, fp8_.weight}, backward_{fp8_.tokens, fp8_.transposed_weight};
+  mutable WeightOperands forward_, backward_{fp8_.tokens, fp8_.transposed_weight};
 };
 
 }  // namespace dpo

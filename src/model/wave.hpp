@@ -77,7 +77,7 @@ struct Wave {
   bool starts_step = false;  ///< no gradient of its step has been summed yet
   /// In sampling, the head draws the `targets` before it scores them. Row i of `dropout_keys` seeds that of target i.
   std::optional<TokenDraw> draw;
-  bool finds_adapter_placed = false;  ///< the LoRA columns are as the last pass, with the same weights, left them
+  bool repeats_weights = false;  ///< those of the pass before, which this decoder made
 };
 
 }  // namespace dpo

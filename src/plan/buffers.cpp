@@ -29,7 +29,7 @@ Placement frozen_placement(const Layout& layout, const Hardware& hardware) {
   const Sharding all{Group::all, hardware.ranks};
   const bool is_sharded = layout.zero_stage == 3 && hardware.ranks > 1;
   if (!is_sharded && !layout.offload_param)
-    return {all, true, false, layout.stays_dequantized};  // each rank still reads only its share of the file
+    return {all, true, false, layout.converts_once};  // each rank still reads only its share of the file
   const Sharding node{Group::node, hardware.ranks_in_node};
   return {!is_sharded ? Sharding{} : layout.shards_within_node ? node : all, false, layout.offload_param};
 }
@@ -93,7 +93,8 @@ JobUnits::JobUnits(const Job& job)
 
 bool JobUnits::dequantizes() const {
   const auto has_any = [](const ModelLayout& layout) {
-    return std::ranges::any_of(layout.units, [](const UnitLayout& unit) { return unit.dequantized_bytes > 0; });
+    return std::ranges::any_of(layout.units,
+                               [](const UnitLayout& unit) { return unit.dequantized_bytes + unit.experts_bytes > 0; });
   };
   return has_any(base) || (reference && has_any(*reference));
 }
@@ -142,9 +143,9 @@ Buffers::Buffers(Arena& arena, const Job& job, const JobUnits& units, const Layo
   }
   if (layout.samples > 0) {
     const SamplingRoom room(*workload.sampling, layout.samples, hardware.ranks, hardware.is_gpu);
-    const DecoderShape shape = room.decoder_shape(decoder_shape(job, units, false, layout, workload, hardware));
+    DecoderShape shape = room.decoder_shape(decoder_shape(job, units, false, layout, workload, hardware));
+    shape.weights_stay = frozen.is_resident && (layout.converts_once || !(units.dequantizes() || job.fp8.forward));
     sampling.emplace(arena, room, DecoderBuffers(arena, model, units.layers, shape));
-    sampling->weights_stay = frozen.is_resident && (frozen.stays_dequantized || !units.dequantizes());
     if (samples_reference && reference_decoder)
       sampling->reference_decoder.emplace(arena, job.reference.architecture, units.reference_layers, shape);
   }

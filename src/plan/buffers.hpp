@@ -28,7 +28,7 @@ struct Layout {
   std::int64_t layers_in_gradients = 0;      ///< follows from the rest: see DecoderBuffers::save_in_gradients()
   std::optional<AttentionKernel> attention;  ///< if the user has chosen
   std::int64_t samples = 0;                  ///< that a rank makes at once, if the job samples
-  bool stays_dequantized = false;            ///< whole quantized weights, in a job that only samples
+  bool converts_once = false;  ///< whole weights stay dequantized, or rounded to FP8, in a job that only samples
 
   /// Whether the device does part of an offloaded update. It needs the gradients and the weights there.
   [[nodiscard]] bool shares_update() const { return offload_optimizer && !offload_param; }

@@ -208,7 +208,7 @@ std::string describe(const Plan& plan, const Job& job, const Workload& workload,
   if (job.reference_kind != ReferenceKind::none) {
     choices.emplace_back(layout.precomputes_reference ? "reference scored first" : "reference live");
   }
-  if (layout.stays_dequantized) choices.emplace_back("weights dequantized once");
+  if (layout.converts_once) choices.emplace_back("weights converted once");
   if (layout.samples > 0) choices.push_back(fmt::format("samples {} at a time on each rank", layout.samples));
   const std::vector<AttentionShape> attention = attention_shapes(plan, job, workload, hardware);
   if (hardware.is_gpu) choices.push_back("attention: " + kernels_of(attention));

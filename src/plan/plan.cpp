@@ -105,10 +105,10 @@ class Search {
     for (const Layout& layout : layouts) {
       for (const std::int64_t count : counts) all.emplace_back(layout).samples = count;
       const bool is_whole = !layout.offload_param && (layout.zero_stage < 3 || hardware_.ranks == 1);
-      if (job_.trains || !is_whole || !units_.dequantizes()) continue;
+      if (job_.trains || !is_whole || !(units_.dequantizes() || job_.fp8.forward)) continue;
       for (const std::int64_t count : counts) {
         all.emplace_back(layout).samples = count;
-        all.back().stays_dequantized = true;
+        all.back().converts_once = true;
       }
     }
     return all;

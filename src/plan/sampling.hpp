@@ -56,9 +56,8 @@ struct SamplingBuffers {
   DecoderBuffers decoder;
   std::optional<DecoderBuffers> reference_decoder;  ///< for a reference of another shape
   Tensor tables;
-  Tensor stage;               ///< pinned: the tables
-  Tensor scores;              ///< pinned, float32 [samples, kTokenScoreFloats]
-  bool weights_stay = false;  ///< a frozen matrix, with its LoRA columns, lies untouched from one pass to the next
+  Tensor stage;   ///< pinned: the tables
+  Tensor scores;  ///< pinned, float32 [samples, kTokenScoreFloats]
 };
 
 /// Of a sample's keys and values for `tokens`, and its states twice: its own and its prompt's, or read and written.

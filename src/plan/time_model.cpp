@@ -85,9 +85,12 @@ class Step {
     const std::int64_t prompt = load.prompt_tokens / load.prompts;
     const std::int64_t seen = prompt / load.samples_per_prompt + load.new_tokens / 2;
     const double kept = rows * static_cast<double>(kept_bytes(units_.layers, job_.compute_type, seen));
+    const double converted = (job_.fp8.forward ? 3 * workload_.cost.linear_weights : 0) +
+                             2.3 * bytes_of(units_.base, &UnitLayout::experts_bytes);
     const double each_pass =
         overlap(rows * workload_.cost.work(0, 1, 1).total() / speed_.matmul, bytes_of(units_.base) / speed_.memory) +
-        kept / speed_.memory + (dequantizing(units_.base) + fetching(units_.base, job_.trains_all())) / waves_;
+        (kept + (layout_.converts_once ? 0 : converted)) / speed_.memory +
+        (dequantizing(units_.base) + fetching(units_.base, job_.trains_all())) / waves_;
     const double prompts = static_cast<double>(load.parts_of_rank(hardware_.ranks)) *
                            workload_.cost.work(0, prompt, 0).total() / speed_.matmul;
     return load.times_per_step * (prompts + samples / rows * static_cast<double>(load.new_tokens) * each_pass);
@@ -151,8 +154,7 @@ class Step {
   }
 
   [[nodiscard]] double dequantizing(const ModelLayout& layout) const {
-    return layout_.stays_dequantized ? 0
-                                     : waves_ * 1.3 * bytes_of(layout, &UnitLayout::dequantized_bytes) / speed_.memory;
+    return layout_.converts_once ? 0 : waves_ * 1.3 * bytes_of(layout, &UnitLayout::dequantized_bytes) / speed_.memory;
   }
 
   [[nodiscard]] double fetching(const ModelLayout& layout, bool is_trained) const {

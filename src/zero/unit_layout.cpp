@@ -10,7 +10,9 @@ void append(UnitLayout& unit, const Parameter& parameter, DType type, std::int64
   StoredParameter stored{parameter, std::ranges::any_of(parameter.pieces, is_quantized)};
   stored.matrix = {nullptr, type, parameter.rows(), parameter.columns, parameter.columns + lora_columns};
   const std::int64_t row_bytes = stored.matrix.stride * size_of(type);
-  std::int64_t& matrices_end = stored.is_dequantized() ? unit.dequantized_bytes : unit.bytes;
+  std::int64_t& matrices_end = stored.is_dequantized() ? unit.dequantized_bytes
+                               : stored.is_quantized   ? unit.experts_bytes
+                                                       : unit.bytes;
   stored.matrix_offset = matrices_end;
   std::int64_t offset = unit.bytes;
   for (const Piece& piece : parameter.pieces) {

@@ -27,7 +27,7 @@ struct StoredParameter {
   std::int64_t matrix_offset = 0;  ///< bytes into the unit, or into the buffer that it is dequantized to
 
   /// Whether the matrix is put together each time that its unit is acquired. Experts are not: their block takes a few
-  /// at a time.
+  /// at a time, unless all weights stay dequantized.
   [[nodiscard]] bool is_dequantized() const { return is_quantized && parameter.role != Role::experts; }
 };
 
@@ -39,6 +39,7 @@ struct UnitLayout {
   std::int64_t matrix_bytes = 0;  ///< before the first vector
   std::int64_t decaying_bytes = 0;
   std::int64_t dequantized_bytes = 0;
+  std::int64_t experts_bytes = 0;  ///< that its quantized experts would take beside those
   std::int64_t alignment = 0;
 
   [[nodiscard]] std::int64_t shard_bytes(int ranks) const { return round_up(ceil_div(bytes, ranks), alignment); }

@@ -30,7 +30,8 @@ StoreBuffers::StoreBuffers(Arena& arena, Part part, const ModelLayout& model, co
   }
   const auto dequantized_bytes = [](const UnitLayout& unit) { return unit.dequantized_bytes; };
   if (placement.stays_dequantized) {
-    for (const UnitLayout& unit : layout.units) dequantized.push_back(take_scratch(dequantized_bytes(unit)));
+    for (const UnitLayout& unit : layout.units)
+      dequantized.push_back(take_scratch(unit.dequantized_bytes + unit.experts_bytes));
   } else {
     for (const std::int64_t bytes : layout.largest_by_lane(dequantized_bytes))
       dequantized.push_back(take_scratch(bytes));
@@ -101,7 +102,9 @@ UnitTensors WeightStore::acquire(int unit) {
   const Tensor& whole = placement().is_resident ? buffers_.homes[unit] : buffers_.slots[stored.lane][lane.in_use];
   const bool stays = placement().stays_dequantized;
   UnitTensors tensors = stored.tensors_in(whole.data, buffers_.dequantized[stays ? unit : stored.lane].data);
-  if (!std::exchange(units_[unit].is_dequantized, stays)) dequantize(stored, whole, tensors);
+  const bool is_dequantized = std::exchange(units_[unit].is_dequantized, stays);
+  if (!is_dequantized) dequantize(stored, whole, tensors);
+  if (stays) point_at_dense_experts(unit, tensors, !is_dequantized);
   if (layout().is_trained) point_at_fp32(unit, tensors);
   return tensors;
 }
@@ -158,6 +161,17 @@ void WeightStore::dequantize(const UnitLayout& layout, const Tensor& whole, cons
                               : context_.backend.dequantize(rows, records, format);
       row += rows.rows;
     }
+  }
+}
+
+void WeightStore::point_at_dense_experts(int unit, UnitTensors& tensors, bool fills) const {
+  const UnitLayout& stored_unit = layout().units[unit];
+  for (const StoredParameter& stored : stored_unit.parameters) {
+    if (!stored.is_quantized || stored.is_dequantized()) continue;
+    ModuleTensors& experts = tensors.at(stored.parameter.module);
+    experts.weight.data = buffers_.dequantized[unit].data + stored_unit.dequantized_bytes + stored.matrix_offset;
+    if (fills) context_.backend.dequantize_rows(experts.weight, experts.quantized, 0);
+    experts.quantized = {};
   }
 }
 

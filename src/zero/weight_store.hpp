@@ -83,6 +83,8 @@ class WeightStore final : public Weights {
   void fetch_fp32(int unit) const;
   void point_at_fp32(int unit, UnitTensors& tensors) const;
   void dequantize(const UnitLayout& layout, const Tensor& whole, const UnitTensors& tensors) const;
+  /// Where they stay dequantized.
+  void point_at_dense_experts(int unit, UnitTensors& tensors, bool fills) const;
 
   RankContext context_;
   StoreBuffers buffers_;

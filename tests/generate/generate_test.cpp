@@ -48,7 +48,8 @@ void expect_same_samples(const Lines& got, const Lines& wanted) {
     expect_same_sample(got[i], wanted[i]["completion_ids"], wanted[i]["logps"]);
 }
 
-void expect_scored_alike(const Lines& samples, const fs::path& model, const Words& more = {}, Mode mode = Mode::cpu) {
+void expect_scored_alike(const Lines& samples, const fs::path& model, const Words& more = {}, Mode mode = Mode::cpu,
+                         double within = tolerance("logps")) {
   const Scratch scratch;
   Lines pairs;
   for (const Json& sample : samples)
@@ -61,7 +62,7 @@ void expect_scored_alike(const Lines& samples, const fs::path& model, const Word
   ASSERT_EQ(scores.size(), samples.size());
   for (std::size_t i = 0; i < scores.size(); ++i) {
     const std::vector<double> logps = samples[i]["logps"];
-    EXPECT_NEAR(std::accumulate(logps.begin(), logps.end(), 0.0), scores[i]["logp_chosen"], tolerance("logps"));
+    EXPECT_NEAR(std::accumulate(logps.begin(), logps.end(), 0.0), scores[i]["logp_chosen"], within);
   }
 }
 
@@ -165,6 +166,24 @@ auto with_state_and_shared_keys(Mode mode) {
 INSTANTIATE_TEST_SUITE_P(Cpu, Layouts, with_state_and_shared_keys(Mode::cpu), label);
 INSTANTIATE_TEST_SUITE_P(GpuFloat32, Layouts, with_state_and_shared_keys(Mode::gpu_float32), label);
 
+// In bf16, sampling has its own attention.
+TEST(GpuBf16Samples, AreScoredAlike) {
+  if (const std::string reason = why_not(Mode::gpu_bf16); !reason.empty()) GTEST_SKIP() << reason;
+  const Scratch scratch;
+  Ids ids(300);
+  for (int i = 0; i < std::ssize(ids); ++i) ids[i] = 10 + i * 37 % 89;
+  const Lines prompts = {{{"prompt_ids", ids}}, {{"prompt_ids", {5, 6, 7}}}};
+  const Words drawing = {"--dataset_name",   scratch.write("prompts.jsonl", json_lines_of(prompts)),
+                         "--max_new_tokens", "6",
+                         "--num_samples",    "3"};
+  const Json tolerances = read_json_object(golden_dir() / "families/tolerances.json")["bf16_vs_bf16"];
+  for (const std::string name : {"gemma2", "qwen3_5"}) {
+    const fs::path model = golden_path("models", "families/" + name);
+    expect_scored_alike(samples_of(model, drawing, 1, Mode::gpu_bf16), model, {}, Mode::gpu_bf16,
+                        tolerances["full-" + name]["logps"]);
+  }
+}
+
 class Generate : public Runs {
  protected:
   const Words few_ = {"--prompt", "Is it raining?", "Why?", "--max_new_tokens", "10", "--num_samples", "2"};
@@ -196,6 +215,24 @@ TEST_F(Generate, TakesAnAdapterWithItsStopTokens) {
   EXPECT_EQ(cut["finish_reason"], "stop");
   EXPECT_NE(samples_of("models/llama", with_adapter + Words{"--seed", "1"}).at(0)["completion_ids"],
             cut["completion_ids"]);
+}
+
+// Weights that stream from the host are converted anew for each token.
+TEST_F(Generate, ConvertsWeightsOnceWhereTheyStay) {
+  const std::pair<std::string, Words> cases[] = {
+      {"llama", {"--adapter_name_or_path", "cases/dora-all/adapter", "--fp8"}},
+      {"families/gpt_oss_mxfp4", {}},
+      {"families/qwen3_moe", {"--load_in_4bit"}}};
+  const Words prompts = {"--dataset_name",   scratch_.write("prompts.jsonl", R"({"prompt_ids": [5, 6, 7]})"),
+                         "--max_new_tokens", "6",
+                         "--num_samples",    "2"};
+  for (const auto& [name, more] : cases) {
+    SCOPED_TRACE(name);
+    const Outcome once = run("generate", golden_path("models", name), prompts + more);
+    ASSERT_TRUE(ended(once, 0, "weights converted once"));
+    expect_same_samples(once.json_lines(),
+                        samples_of(golden_path("models", name), prompts + more + Words{"--offload_param"}));
+  }
 }
 
 TEST_F(Generate, FindsThePromptOfEachLayout) {

@@ -34,7 +34,7 @@ void check(Backend& backend, DType type, float probability, double tolerance) {
   std::optional<LoraDropout> dropout;
   if (probability > 0) dropout = {{keys, 1, probability}, bench.zeros(type, kTokens, kInputs)};
   const auto take = [&](Arena& arena) {
-    return take_dora_buffers(arena, {linear_module({{"all", kOutputs}}, kInputs, true)},
+    return take_dora_buffers(arena, arena, {linear_module({{"all", kOutputs}}, kInputs, true)},
                              {.type = type,
                               .lora_columns = kSpare,
                               .chunk = {.tokens = kTokens},
