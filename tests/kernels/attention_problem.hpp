@@ -15,7 +15,7 @@ struct ExampleLengths {
 };
 
 /// Which positions have queries. In sampling, each completion's last does, and the first example's prefix is entering.
-enum class Queries : std::uint8_t { all, of_completions, last_three, as_in_sampling };
+enum class Queries : std::uint8_t { all, of_completions, last_three, last_half, as_in_sampling };
 
 /// Lays examples out as a chunk does: all completions, then all prefixes. `gap` rows follow each of those parts.
 inline std::vector<Segment> lay_out(const std::vector<ExampleLengths>& examples, Queries queries, std::int32_t gap) {
@@ -35,6 +35,7 @@ inline std::vector<Segment> lay_out(const std::vector<ExampleLengths>& examples,
     for (const std::int32_t length : example.completions) {
       const std::int32_t count = queries == Queries::as_in_sampling ? 1
                                  : queries == Queries::last_three   ? std::min(length, 3)
+                                 : queries == Queries::last_half    ? (length + 1) / 2
                                                                     : length;
       segments.push_back({next_query, count, next_completion, length, prefix});
       next_query += count;

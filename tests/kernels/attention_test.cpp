@@ -44,6 +44,8 @@ const std::vector<ExampleLengths> kLonger = {{700, {300, 1}}, {0, {257}}, {3, {6
 const std::vector<Case> kRealCases = {
     {"llama", {32, 8, 128, 128, 0, 0.088F}, kLonger},
     {"llama_last_layer", {8, 2, 128, 128, 0, 0.088F}, kLonger, Queries::of_completions},
+    {"later_pieces", {8, 2, 128, 128, 0, 0.088F}, kLonger, Queries::last_half},
+    {"longer_than_a_slot", {1, 1, 16, 16, 0, 0.25F}, {{16500, {300, 40}}}},
     {"many_completions", {4, 2, 128, 128, 0, 0.088F}, {{200, {190, 200, 180, 150, 7}}, {150, {3}}}},
     {"many_examples", {4, 2, 64, 64, 0, 0.125F}, std::vector<ExampleLengths>(150, {11, {5, 18}})},
     {"qwen2", {14, 2, 64, 64, 0, 0.125F}, kLonger},

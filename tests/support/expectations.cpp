@@ -43,7 +43,9 @@ double scale_of(const std::string& kind, double wanted) {
 
 Words options_for(Mode mode) {
   if (mode == Mode::cpu) return {"--device", "cpu"};
-  return {"--device", "cuda", "--share_gpus", "--bf16", mode == Mode::gpu_bf16 ? "true" : "false"};
+  const Words options = {"--device", "cuda", "--share_gpus", "--bf16", mode == Mode::gpu_bf16 ? "true" : "false"};
+  const char* attention = std::getenv("DPO_HPC_TEST_ATTENTION");
+  return attention == nullptr ? options : options + Words{"--attention", attention};
 }
 
 std::string why_not(Mode mode) {

@@ -8,8 +8,8 @@ namespace {
 
 DPO_HOST_DEVICE int tiles_of(const Problem& p, const Segment& segment, Side side, int tile_rows) {
   if (p.decodes && segment.queries == 1) return 0;
-  // Keys without queries still need their zeros.
-  if (p.is_left_out(segment) && segment.queries > 0) return 0;
+  // cuDNN adds to the gradients of keys that have no query of their own, so those need their zeros.
+  if (p.is_left_out(segment) && (side == Side::queries || segment.queries == segment.keys)) return 0;
   return ((side == Side::keys ? segment.keys : segment.queries * p.group) + tile_rows - 1) / tile_rows;
 }
 
@@ -51,18 +51,19 @@ void require_aligned(std::initializer_list<Tensor> tensors) {
 
 class BuiltinAttention final : public Attention {
  public:
-  BuiltinAttention(const AttentionShape& shape, const Tensor& workspace, cudaStream_t stream, int most_keys)
-      : shape_(shape), workspace_(workspace), stream_(stream), most_keys_(most_keys) {}
+  BuiltinAttention(const AttentionShape& shape, const Tensor& workspace, cudaStream_t stream, bool is_hopper,
+                   int most_keys)
+      : shape_(shape), workspace_(workspace), stream_(stream), is_hopper_(is_hopper), most_keys_(most_keys) {}
 
   void forward(const AttentionCall& call) override {
     const Passes passes = passes_of(call, {});
-    passes.forward();
+    if (!is_hopper_ || !passes.forward_on_hopper()) passes.forward();
     if (shape_.decodes) passes.decode(reinterpret_cast<float*>(workspace_.data + deltas_bytes(shape_)));
   }
   void backward(const AttentionCall& call, const AttentionGradients& gradients) override {
     const Passes passes = passes_of(call, gradients);
-    passes.query_backward();
-    passes.key_backward();
+    if (!is_hopper_ || !passes.query_backward_on_hopper()) passes.query_backward();
+    if (!is_hopper_ || !passes.key_backward_on_hopper()) passes.key_backward();
     add_sink_gradients(passes.problem, stream_);
   }
 
@@ -78,6 +79,7 @@ class BuiltinAttention final : public Attention {
   AttentionShape shape_;
   Tensor workspace_;
   cudaStream_t stream_;
+  bool is_hopper_;
   int most_keys_;
 };
 
@@ -91,8 +93,8 @@ int Passes::list_tiles(Side side, int tile_rows) const {
 }
 
 std::unique_ptr<Attention> make_builtin_attention(const AttentionShape& shape, const Tensor& workspace,
-                                                  cudaStream_t stream, int most_keys) {
-  return std::make_unique<BuiltinAttention>(shape, workspace, stream, most_keys);
+                                                  cudaStream_t stream, bool is_hopper, int most_keys) {
+  return std::make_unique<BuiltinAttention>(shape, workspace, stream, is_hopper, most_keys);
 }
 
 }  // namespace dpo::cuda

@@ -10,11 +10,13 @@
 namespace dpo {
 namespace {
 
-/// cuDNN gains by instructions that only Hopper and the large Blackwells have. It loses on short segments, and on
-/// those that fill little of a slot.
+/// cuDNN gains by instructions that only Hopper and the large Blackwells have, unless the builtin kernels use them too.
+/// It loses on short segments, and on those that fill little of a slot.
 bool is_cudnn_faster(const AttentionShape& shape, std::int64_t typical_length) {
   const int generation = shape.capability / 10;
-  return (generation == 9 || generation == 10) && typical_length >= 2048 && 4 * typical_length >= shape.longest;
+  const bool has_twins = generation == 9 && std::max(shape.spec.key_size, shape.spec.value_size) <= 128;
+  return (generation == 9 || generation == 10) && typical_length >= (has_twins ? 6144 : 2048) &&
+         4 * typical_length >= std::min(shape.longest, cuda::CudnnSizes::kMostKeys);
 }
 
 }  // namespace

@@ -18,6 +18,19 @@ constexpr int kThreads = 128;
 constexpr int kLongestOverShort = 8;
 
 struct Rows {
+  [[nodiscard]] DPO_HOST_DEVICE int end() const { return first + count; }
+  /// Into the fewest runs of at most so many, which is a multiple of 128. They are about equal.
+  [[nodiscard]] std::vector<Rows> cut(std::int64_t most) const {
+    std::vector<Rows> runs;
+    for (int next = first; next < end(); next = runs.back().end()) {
+      const int left = end() - next;
+      runs.push_back({next, std::min<int>(left, round_up(ceil_div(left, ceil_div(left, most)), 128))});
+    }
+    return runs;
+  }
+
+  bool operator==(const Rows&) const = default;
+
   int first, count;
 };
 
@@ -37,8 +50,7 @@ __global__ void describe_kernel(const __grid_constant__ Batch batch, SlotTable* 
                                 int held_rows) {
   const int index = threadIdx.x;
   Slot slot = batch.slots[min(index, batch.count - 1)];
-  if (index >= batch.count)
-    slot = {{slot.queries.first + slot.queries.count, 0}, {slot.keys.first + slot.keys.count, 0}};
+  if (index >= batch.count) slot = {{slot.queries.end(), 0}, {slot.keys.end(), 0}};
   table->q[index] = slot.queries.first * call.q.stride;
   table->k[index] = slot.keys.first * call.k.stride;
   table->v[index] = slot.keys.first * call.v.stride;
@@ -62,7 +74,7 @@ __global__ void lse_kernel(const __grid_constant__ Batch batch, Tensor packed, f
   }
 }
 
-/// Mixes the prefix part's out, which is `held`, into the own part's. The grid is (queries, slots).
+/// Mixes an unmasked part's out, which is `held`, into the others'. The grid is (queries, slots).
 __global__ void merge_kernel(const __grid_constant__ Batch batch, Tensor out, Tensor lse, Tensor held,
                              const float* held_lse, int held_rows) {
   const Rows rows = batch.slots[blockIdx.y].queries;
@@ -99,47 +111,44 @@ __global__ void hold_kernel(const __grid_constant__ Batch batch, bool is_by_key,
 
 class CudnnAttention final : public Attention {
  public:
-  CudnnAttention(const AttentionShape& shape, const Tensor& workspace, cudaStream_t stream)
+  CudnnAttention(const AttentionShape& shape, const Tensor& workspace, cudaStream_t stream, bool is_hopper)
       : sizes_(shape),
         stream_(stream),
-        most_short_keys_(static_cast<int>(shape.longest / kLongestOverShort)),
-        of_short_(make_builtin_attention(shape, workspace, stream, most_short_keys_)),
-        of_all_(make_builtin_attention(shape, workspace, stream)),
+        most_short_keys_(static_cast<int>(std::min(shape.longest, sizes_.keys) / kLongestOverShort)),
+        of_short_(make_builtin_attention(shape, workspace, stream, is_hopper, most_short_keys_)),
         spare_lse_(Tensor::dense(workspace.data, DType::float32, shape.rows, shape.spec.heads)),
         table_(after(workspace.as_bytes(), builtin_bytes(shape))),
         padded_lse_(after(table_, CudnnSizes::kTableBytes)),
-        rest_(after(padded_lse_, sizes_.lse_bytes(Part::own))),
+        rest_(after(padded_lse_, sizes_.lse_bytes(Part::causal))),
         graphs_(sizes_, table_.row<SlotTable>(), padded_lse_.row<float>(), stream) {}
 
   void forward(const AttentionCall& given) override {
-    if (!suits(given)) return of_all_->forward(given);
     AttentionCall call = given;
     if (!call.lse) call.lse = spare_lse_;
     of_short_->forward(call);
-    for (const Batch& batch : batches(call, Part::own)) {
+    for (const Batch& batch : batches(call, Part::causal)) {
       run(batch, call, nullptr);
       move_lse(batch, call, LseMove::from_padded);
     }
-    const int held_rows = static_cast<int>(sizes_.queries(Part::prefix));
-    AttentionCall on_prefix = call;
-    on_prefix.out = Tensor::dense(rest_.data, DType::bfloat16, sizes_.slots * held_rows, call.out.columns);
-    for (const Batch& batch : batches(call, Part::prefix)) {
-      run(batch, on_prefix, nullptr, held_rows);
-      merge_kernel<<<grid_of(batch, &Slot::queries), kThreads, 0, stream_>>>(batch, call.out, call.lse, on_prefix.out,
+    const int held_rows = static_cast<int>(sizes_.queries(Part::unmasked));
+    AttentionCall on_earlier = call;
+    on_earlier.out = Tensor::dense(rest_.data, DType::bfloat16, sizes_.slots * held_rows, call.out.columns);
+    for (const Batch& batch : batches(call, Part::unmasked)) {
+      run(batch, on_earlier, nullptr, held_rows);
+      merge_kernel<<<grid_of(batch, &Slot::queries), kThreads, 0, stream_>>>(batch, call.out, call.lse, on_earlier.out,
                                                                              padded_lse_.row<float>(), held_rows);
       move_lse(batch, call, LseMove::merge_padded);
     }
   }
 
   void backward(const AttentionCall& call, const AttentionGradients& gradients) override {
-    if (!suits(call)) return of_all_->backward(call, gradients);
     of_short_->backward(call, gradients);
-    for (const Part part : {Part::own, Part::prefix}) {
+    for (const Part part : {Part::causal, Part::unmasked}) {
       for (const Batch& batch : batches(call, part)) {
         move_lse(batch, call, LseMove::to_padded);
-        if (part == Part::prefix) hold(batch, gradients, false);
+        if (part == Part::unmasked) hold(batch, gradients, false);
         run(batch, call, &gradients);
-        if (part == Part::prefix) hold(batch, gradients, true);
+        if (part == Part::unmasked) hold(batch, gradients, true);
       }
     }
   }
@@ -155,46 +164,51 @@ class CudnnAttention final : public Attention {
 
   [[nodiscard]] bool is_long(const Segment& segment) const { return segment.keys > most_short_keys_; }
 
-  /// The graphs' causal mask starts at the first key.
-  [[nodiscard]] bool suits(const AttentionCall& call) const {
-    return std::ranges::all_of(call.segments, [&](const Segment& segment) {
-      return !is_long(segment) || segment.queries == 0 || segment.queries == segment.keys;
-    });
-  }
-
-  /// The problems that the builtin kernels leave.
+  /// The problems that the builtin kernels leave, each of which fits a slot.
   [[nodiscard]] std::vector<Slot> problems(const AttentionCall& call, Part part) const {
-    std::vector<Slot> found;
+    std::vector<Slot> whole;
     for (const Segment& segment : call.segments) {
-      if (segment.queries == 0 || (part == Part::prefix && segment.prefix < 0)) continue;
-      const Segment& owner = part == Part::own ? segment : call.segments[segment.prefix];
-      if (!is_long(segment) && !is_long(owner)) continue;
-      const auto continues = [&](const Slot& last) {
-        return last.keys.first == owner.first_key && last.queries.first + last.queries.count == segment.first_query;
-      };
-      if (!found.empty() && continues(found.back())) {
-        found.back().queries.count += segment.queries;
-      } else {
-        found.push_back({{segment.first_query, segment.queries}, {owner.first_key, owner.keys}});
+      if (segment.queries == 0) continue;
+      const Rows queries{segment.first_query, segment.queries};
+      if (part == Part::unmasked && segment.prefix >= 0) {
+        const Segment& prefix = call.segments[segment.prefix];
+        if (is_long(segment) || is_long(prefix)) add_joined(whole, {queries, {prefix.first_key, prefix.keys}});
+      }
+      if (!is_long(segment)) continue;
+      for (const Rows& run : queries.cut(sizes_.keys)) {
+        const Rows earlier{segment.first_key, segment.keys - (queries.end() - run.first)};
+        whole.push_back({run, part == Part::causal ? Rows{earlier.end(), run.count} : earlier});
       }
     }
-    std::ranges::sort(found, {}, [](const Slot& slot) { return slot.queries.first; });
-    return found;
+    std::ranges::stable_sort(whole, {}, [](const Slot& slot) { return slot.queries.first; });
+    std::vector<Slot> slots;
+    for (const Slot& problem : whole) {
+      for (const Rows& keys : problem.keys.cut(sizes_.keys)) {
+        for (const Rows& queries : problem.queries.cut(sizes_.queries(part))) slots.push_back({queries, keys});
+      }
+    }
+    return slots;
   }
 
-  /// Within a batch the rows ascend, as cuDNN's offsets must, and so no two slots write the same gradients.
+  /// An example's completions are one problem on their prefix.
+  static void add_joined(std::vector<Slot>& problems, const Slot& next) {
+    const auto before = std::ranges::find_if(
+        problems, [&](const Slot& slot) { return slot.keys == next.keys && slot.queries.end() == next.queries.first; });
+    if (before == problems.end()) return problems.push_back(next);
+    before->queries.count += next.queries.count;
+  }
+
+  /// Within a batch the rows ascend, as cuDNN's offsets must, and so no two slots write the same results.
   [[nodiscard]] std::vector<Batch> batches(const AttentionCall& call, Part part) const {
-    const int most = static_cast<int>(sizes_.queries(part));
     std::vector<Batch> all;
-    for (const Slot& problem : problems(call, part)) {
-      for (int done = 0; done < problem.queries.count; done += most) {
-        if (all.empty() || all.back().count == sizes_.slots ||
-            all.back().slots[all.back().count - 1].keys.first >= problem.keys.first) {
-          all.push_back({part});
-        }
-        const Rows piece{problem.queries.first + done, std::min(most, problem.queries.count - done)};
-        all.back().slots[all.back().count++] = {piece, problem.keys};
-      }
+    const auto fits = [&](const Batch& batch, const Slot& slot) {
+      const Slot& last = batch.slots[batch.count - 1];
+      return batch.count < sizes_.slots && last.keys.end() <= slot.keys.first &&
+             last.queries.end() <= slot.queries.first;
+    };
+    for (const Slot& slot : problems(call, part)) {
+      if (all.empty() || !fits(all.back(), slot)) all.push_back({part});
+      all.back().slots[all.back().count++] = slot;
     }
     return all;
   }
@@ -202,7 +216,7 @@ class CudnnAttention final : public Attention {
   void run(const Batch& batch, const AttentionCall& call, const AttentionGradients* gradients, int held_rows = 0) {
     describe_kernel<<<1, sizes_.slots + 1, 0, stream_>>>(batch, table_.row<SlotTable>(), call, held_rows);
     check(cudaGetLastError(), "attention");
-    graphs_.run(batch.part, call, gradients, after(rest_, batch.part == Part::own ? 0 : sizes_.held_bytes()));
+    graphs_.run(batch.part, call, gradients, after(rest_, batch.part == Part::causal ? 0 : sizes_.held_bytes()));
   }
 
   void move_lse(const Batch& batch, const AttentionCall& call, LseMove move) const {
@@ -216,7 +230,7 @@ class CudnnAttention final : public Attention {
     std::byte* next = rest_.data;
     for (const Tensor* gradient : {&gradients.d_q, &gradients.d_k, &gradients.d_v}) {
       const bool is_by_key = gradient != &gradients.d_q;
-      const int rows = static_cast<int>(is_by_key ? sizes_.keys : sizes_.queries(Part::prefix));
+      const int rows = static_cast<int>(is_by_key ? sizes_.keys : sizes_.queries(Part::unmasked));
       const Tensor held = Tensor::dense(next, DType::bfloat16, sizes_.slots * rows, gradient->columns);
       hold_kernel<<<grid_of(batch, is_by_key ? &Slot::keys : &Slot::queries), kThreads, 0, stream_>>>(
           batch, is_by_key, *gradient, held, rows, adds_back);
@@ -228,7 +242,7 @@ class CudnnAttention final : public Attention {
   CudnnSizes sizes_;
   cudaStream_t stream_;
   int most_short_keys_;
-  std::unique_ptr<Attention> of_short_, of_all_;
+  std::unique_ptr<Attention> of_short_;
   Tensor spare_lse_;                  // in place of the builtin's deltas, which a forward does not use
   Tensor table_, padded_lse_, rest_;  // the workspace's bytes from there on
   CudnnGraphs graphs_;
@@ -237,8 +251,8 @@ class CudnnAttention final : public Attention {
 }  // namespace
 
 std::unique_ptr<Attention> make_cudnn_attention(const AttentionShape& shape, const Tensor& workspace,
-                                                cudaStream_t stream) {
-  return std::make_unique<CudnnAttention>(shape, workspace, stream);
+                                                cudaStream_t stream, bool is_hopper) {
+  return std::make_unique<CudnnAttention>(shape, workspace, stream, is_hopper);
 }
 
 }  // namespace dpo::cuda

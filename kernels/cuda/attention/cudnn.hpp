@@ -23,39 +23,40 @@ inline std::string expected_cudnn_refusal(const AttentionShape& shape) {
   return std::max(spec.key_size, spec.value_size) <= 128 ? "" : "its backward takes heads of up to 128 values";
 }
 
-/// cuDNN has no second run of keys, so a completion's attention is two problems, merged by their lse.
+/// cuDNN takes one run of keys for a run of queries, so their attention is several problems, merged by their lse.
 enum class Part : std::uint8_t {
-  own,    ///< a segment's queries on its own keys, causal
-  prefix  ///< an example's completions on their prefix, with no mask
+  causal,   ///< queries on the keys of the same positions
+  unmasked  ///< on earlier keys: their segment's, or its prefix's
 };
 
-/// A call of cuDNN has a slot for each problem. Used or not, a slot costs memory and time for the longest there can be.
+/// A call of cuDNN has a slot for each problem. Used or not, a slot costs memory and time for the longest there can be,
+/// so problems of more than kMostKeys are cut.
 struct CudnnSizes {
-  static constexpr std::int64_t kMostSlots = 32, kPaddedKeys = 8192, kMostPrefixQueries = 8192;
+  static constexpr std::int64_t kMostSlots = 32, kPaddedKeys = 8192, kMostKeys = 16384, kMostUnmaskedQueries = 8192;
   static constexpr std::int64_t kMostScoreBytes = std::int64_t{4} << 30;
 
   explicit CudnnSizes(const AttentionShape& given)
       : shape(given),
-        keys(round_up(std::max<std::int64_t>(shape.longest, 1), 128)),
-        prefix_queries(std::min(keys, kMostPrefixQueries)),
+        keys(round_up(std::clamp<std::int64_t>(shape.longest, 1, kMostKeys), 128)),
+        unmasked_queries(std::min(keys, kMostUnmaskedQueries)),
         slots(std::clamp<std::int64_t>(std::min(kPaddedKeys / keys, shape.segments), 1, kMostSlots)) {
     // Only Hopper has a reproducible backward for packed sequences, and it keeps the gradient of every score.
-    const std::int64_t affordable = kMostScoreBytes / (score_bytes(Part::own) / slots);
+    const std::int64_t affordable = kMostScoreBytes / (score_bytes(Part::causal) / slots);
     is_reproducible = shape.capability / 10 == 9 && affordable > 0;
     if (is_reproducible) slots = std::min(slots, affordable);
   }
 
   /// Of a slot.
-  [[nodiscard]] std::int64_t queries(Part part) const { return part == Part::own ? keys : prefix_queries; }
+  [[nodiscard]] std::int64_t queries(Part part) const { return part == Part::causal ? keys : unmasked_queries; }
   [[nodiscard]] std::int64_t score_bytes(Part part) const {
     return slots * shape.spec.heads * queries(part) * keys * 2;
   }
   [[nodiscard]] std::int64_t lse_bytes(Part part) const { return slots * shape.spec.heads * queries(part) * 4; }
 
-  /// For the prefix part's out; or for the gradients that are there before that part overwrites them.
+  /// For the unmasked part's out; or for the gradients that are there before that part overwrites them.
   [[nodiscard]] std::int64_t held_bytes() const {
     const AttentionSpec& spec = shape.spec;
-    const std::int64_t of_queries = queries(Part::prefix) * spec.heads * std::max(spec.key_size, spec.value_size);
+    const std::int64_t of_queries = queries(Part::unmasked) * spec.heads * std::max(spec.key_size, spec.value_size);
     const std::int64_t of_keys = shape.has_backward ? keys * spec.kv_heads * (spec.key_size + spec.value_size) : 0;
     return slots * (of_queries + of_keys) * 2;
   }
@@ -79,12 +80,12 @@ struct CudnnSizes {
 
   /// The builtin's workspace, the table of slots, the padded lse, what is held, and cuDNN's workspace.
   [[nodiscard]] std::int64_t bytes() const {
-    return builtin_bytes(shape) + kTableBytes + lse_bytes(Part::own) +
-           std::max(graph_bytes(Part::own), held_bytes() + graph_bytes(Part::prefix));
+    return builtin_bytes(shape) + kTableBytes + lse_bytes(Part::causal) +
+           std::max(graph_bytes(Part::causal), held_bytes() + graph_bytes(Part::unmasked));
   }
 
   AttentionShape shape;
-  std::int64_t keys, prefix_queries, slots;
+  std::int64_t keys, unmasked_queries, slots;
   bool is_reproducible = false;
 };
 

@@ -64,7 +64,7 @@ class GraphBuilder {
         .set_padding_mask(true)
         .set_seq_len_q(by_slot(kQueryLengths, sizes_.slots, fe::DataType_t::INT32))
         .set_seq_len_kv(by_slot(kKeyLengths, sizes_.slots, fe::DataType_t::INT32));
-    if (part_ == Part::own) {
+    if (part_ == Part::causal) {
       settings.set_diagonal_alignment(fe::DiagonalAlignment_t::TOP_LEFT).set_diagonal_band_right_bound(0);
     }
     return settings;
@@ -146,7 +146,7 @@ std::string cudnn_refusal(const AttentionShape& shape, const std::string& card) 
   }
   for (const bool is_backward : {true, false}) {
     if (is_backward && !shape.has_backward) continue;
-    for (const Part part : {Part::own, Part::prefix}) {
+    for (const Part part : {Part::causal, Part::unmasked}) {
       fe::error_t status =
           check_support(CudnnSizes(shape), part, is_backward, card.empty() ? card_of(shape.capability) : card);
       if (status.is_good()) continue;

@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocks)
 
   shared.stream(start, [&](const Stage<T>& stage, const KeyCursor<T>& step) {
     Sums<T, T::kStep> scores[1];
-    add_scores(scores[0], queries, stage.scored);
+    add_scores(scores[0], queries, {stage.scored, 0});
     shared.add_slices(scores);
     if (p.softcap > 0) scores[0].each([&](float& score, int, int) { score = fast_tanh(score * p.scale_in_cap); });
     const KeyRun keys = step.keys;
@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocks)
       if (column < first_seen || column >= keys.end - keys.first) score = -INFINITY;
     });
     softmax.weigh(scores[0], logit_factor(p), out);
-    add_weighted(out, scores[0], stage.weighed);
+    add_weighted(out, rounded(scores[0]), {stage.weighed, 0});
   });
 
   const float totals[] = {across_quad(softmax.totals[0]), across_quad(softmax.totals[1])};

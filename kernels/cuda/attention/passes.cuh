@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/attention/builtin.hpp"
 #include "kernels/cuda/attention/problem.cuh"
-#include "kernels/cuda/attention/tiles.cuh"
+#include "kernels/cuda/attention/products.cuh"
 #include "kernels/cuda/check.hpp"
 
 namespace dpo::cuda {
@@ -21,6 +21,10 @@ struct Passes {
   /// Also sets the deltas.
   void query_backward() const;
   void key_backward() const;
+  /// Their twins. Each does nothing, and says so, if the heads are too wide for it.
+  bool forward_on_hopper() const;
+  bool query_backward_on_hopper() const;
+  bool key_backward_on_hopper() const;
 
   /// Fills `tiles` on the device, the slowest segments' first, and returns how many there are.
   int list_tiles(Side side, int tile_rows) const;
@@ -28,7 +32,7 @@ struct Passes {
   template <typename T, int Products>
   void launch(void (*kernel)(Problem, const Tile*), Side side) const {
     constexpr int kBytes = sizeof(Shared<T, Products>);
-    static_assert(kBytes <= 99 << 10, "all that sm86, sm89 and sm120 give a block");
+    static_assert(T::kIsHopper || kBytes <= 99 << 10, "all that sm86, sm89 and sm120 give a block");
     static_assert(T::kRows >= kFewestTileRows);
     const int count = list_tiles(side, T::kRows);
     if (count == 0) return;
@@ -38,13 +42,11 @@ struct Passes {
     check(cudaGetLastError(), "attention");
   }
 
-  /// Calls action(tiling) with the first that is wide enough for the heads.
-  template <typename First, typename... Wider, typename Action>
-  void with_tiling(const Action& action) const {
-    if constexpr (sizeof...(Wider) > 0) {
-      if (std::max(problem.k.size, problem.v.size) > First::kSize) return with_tiling<Wider...>(action);
-    }
-    action(First{});
+  /// Calls action(tiling) with the first that is wide enough for the heads, if one is.
+  template <typename... Tilings, typename Action>
+  bool with_tiling(const Action& action) const {
+    const int size = std::max(problem.k.size, problem.v.size);
+    return ((size <= Tilings::kSize && (action(Tilings{}), true)) || ...);
   }
 
   Problem problem;
@@ -66,12 +68,20 @@ template <typename T, Side Kept>
 struct Mask {
   __device__ int per_row() const { return Kept == Side::queries ? 1 : -p.group; }
   __device__ int per_column() const { return Kept == Side::queries ? -p.group : 1; }
-  __device__ int least() const { return corner - p.group * ((Kept == Side::keys ? T::kTeamRows : T::kInner) - 1); }
-  __device__ int most() const { return corner + (Kept == Side::queries ? T::kTeamRows : T::kInner) - 1; }
+  /// Of the scores of `rows` rows, from the distance of their first.
+  __device__ int least(int first, int rows) const {
+    return first - p.group * ((Kept == Side::keys ? rows : T::kInner) - 1);
+  }
+  __device__ int most(int first, int rows) const { return first + (Kept == Side::queries ? rows : T::kInner) - 1; }
 
-  __device__ bool hides_all() const { return most() < 0 || least() >= p.group_window; }
+  /// Of all the joint teams.
+  __device__ bool hides_all() const {
+    constexpr int kRows = T::kJointTeams * T::kTeamRows;
+    const int first = corner - T::rows_before() * per_row();
+    return most(first, kRows) < 0 || least(first, kRows) >= p.group_window;
+  }
   __device__ __forceinline__ void apply(Sums<T, T::kInner>& scores) const {
-    if (least() >= 0 && most() < p.group_window) return;
+    if (least(corner, T::kTeamRows) >= 0 && most(corner, T::kTeamRows) < p.group_window) return;
     scores.each([&](float& score, int row, int column) {
       const int distance = corner + T::row(row) * per_row() + column * per_column();
       if (static_cast<unsigned>(distance) >= static_cast<unsigned>(p.group_window)) score = -INFINITY;
@@ -96,8 +106,9 @@ struct QueryTile {
     const int start = prefix_keys + tile.segment.keys - tile.segment.queries;
     first = max(0, start + p.over_group(tile.first_row) + 1 - p.window);
     end = start + min(p.over_group(tile.first_row + T::kRows - 1) + 1, tile.segment.queries);
-    // A team without queries is before every key.
-    distance = team_row() < tile.segment.queries * p.group ? start * p.group + team_row() : -T::kTeamRows;
+    // Joint teams without queries are before every key.
+    const bool has_queries = team_row() - T::rows_before() < tile.segment.queries * p.group;
+    distance = has_queries ? start * p.group + team_row() : T::rows_before() - T::kRows;
   }
 
   __device__ int team_row() const { return tile.first_row + T::team() * T::kTeamRows; }

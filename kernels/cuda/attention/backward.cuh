@@ -1,7 +1,19 @@
+#pragma once
+
 #include "kernels/cuda/attention/passes.cuh"
 
 namespace dpo::cuda {
-namespace {
+
+/// q k' and d_out v', or their transposes, for the step's rows from `done` on.
+template <typename T, typename Kept>
+__device__ __forceinline__ void find_products(Sums<T, T::kInner> (&products)[2], const Kept& scoring,
+                                              const Kept& weighing, const Stage<T>& stage, int done) {
+  const auto add_both = [&] {
+    add_scores(products[0], scoring, {stage.scored, done});
+    add_scores(products[1], weighing, {stage.weighed, done});
+  };
+  multiply(add_both, products[0], products[1]);
+}
 
 /// From the products q k' and d_out v' to the weights and the gradients of the scaled scores.
 /// lse(row, column) is in base 2.
@@ -65,7 +77,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocks)
   }
   shared.start_first(tile);
   find_deltas(deltas, shared, out_runs, d_out_runs);
-  const auto d_out = regrouped(d_out_runs), queries = regrouped(query_runs);
+  const auto d_out = shared.keep(1, d_out_runs), queries = shared.keep(0, query_runs);
 #pragma unroll
   for (int row = 0; row < T::kLaneRows; ++row) {
     const Place place = tile.place(row);
@@ -79,13 +91,13 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocks)
       const auto mask = step.mask(done);
       if (mask.hides_all()) continue;
       Sums<T, T::kInner> products[2];
-      add_scores(products[0], queries, stage.scored + done);
-      add_scores(products[1], d_out, stage.weighed + done);
+      find_products(products, queries, d_out, stage, done);
       shared.add_slices(products);
       differentiate(
           p, products[0], products[1], [&](int row, int) { return lse[row]; },
           [&](int row, int) { return deltas[row]; }, mask);
-      add_weighted(d_queries, products[1], stage.scored + done);
+      const auto d_scores = rounded(products[1]);
+      multiply([&] { add_weighted(d_queries, d_scores, {stage.scored, done}); }, d_queries);
     }
   });
 
@@ -117,8 +129,9 @@ struct KeyTile {
       first_query = segment.first_query;
       first = max(0, tile.first_row - start) * p.group;
       end = max(0, min(segment.queries, tile.first_row + T::kRows - 1 + p.window - start)) * p.group;
-      // A team without keys is past every query.
-      distance = team_key() < tile.segment.keys ? (start - team_key()) * p.group : -Problem::kEndless;
+      // Joint teams without keys are past every query.
+      const bool has_keys = team_key() - T::rows_before() < tile.segment.keys;
+      distance = has_keys ? (start - team_key()) * p.group : -Problem::kEndless;
     }
   }
   __device__ __forceinline__ void fetch(Stage<T>& stage) const {
@@ -149,7 +162,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocks)
   const auto place_of = [&](int row) { return tile.place(row); };
   const auto key_runs = load_runs<T>(p.k, place_of), value_runs = load_runs<T>(p.v, place_of);
   shared.start_first(tile);
-  const auto keys = regrouped(key_runs), values = regrouped(value_runs);
+  const auto keys = shared.keep(0, key_runs), values = shared.keep(1, value_runs);
   Sums<T, T::kSlice> d_keys, d_values;
 
   shared.stream(tile, [&](const Stage<T>& stage, const KeyTile<T>& step) {
@@ -158,34 +171,23 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocks)
       const auto mask = step.mask(done);
       if (mask.hides_all()) continue;
       Sums<T, T::kInner> products[2];
-      add_scores(products[0], keys, stage.scored + done);
-      add_scores(products[1], values, stage.weighed + done);
+      find_products(products, keys, values, stage, done);
       shared.add_slices(products);
       differentiate(
           p, products[0], products[1], [&](int, int column) { return stage.lse[done + column] * kLog2E; },
           [&](int, int column) { return stage.deltas[done + column]; }, mask);
-      add_weighted(d_values, products[0], stage.weighed + done);
-      add_weighted(d_keys, products[1], stage.scored + done);
+      const auto weights = rounded(products[0]), d_scores = rounded(products[1]);
+      const auto add_both = [&] {
+        add_weighted(d_values, weights, {stage.weighed, done});
+        add_weighted(d_keys, d_scores, {stage.scored, done});
+      };
+      multiply(add_both, d_values, d_keys);
     }
   });
 
   d_keys.each([&](float& sum, int, int) { sum *= p.scale; });
   store_rows(p.d_k, place_of, d_keys);
   store_rows(p.d_v, place_of, d_values);
-}
-
-}  // namespace
-
-void Passes::query_backward() const {
-  with_tiling<Tiling<64, 1, 4, 32, 64, 32, 2>, Tiling<128, 1, 8, 16, 64, 64, 1>, Tiling<256, 2, 4, 16, 32, 32, 1>,
-              Tiling<512, 4, 2, 16, 16, 16, 1>>(
-      [&]<typename T>(T) { launch<T, 2>(query_backward_kernel<T>, Side::queries); });
-}
-
-void Passes::key_backward() const {
-  with_tiling<Tiling<64, 1, 4, 16, 64, 32, 3>, Tiling<128, 1, 8, 16, 64, 16, 1>, Tiling<256, 2, 4, 16, 16, 16, 1>,
-              Tiling<512, 4, 2, 16, 16, 16, 1>>(
-      [&]<typename T>(T) { launch<T, 2>(key_backward_kernel<T>, Side::keys); });
 }
 
 }  // namespace dpo::cuda
