@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/math/exchange.hpp"
 #include "kernels/math/experts.hpp"
 
 namespace dpo {
@@ -33,6 +34,12 @@ class ExpertFormulas final : public ExpertKernels {
   void combine(const Tensor& tokens, const Tensor& input, const ExpertRows& rows, const Tensor& addend) override {
     over_runs<math::Combine>("combine", tokens, tokens, input, rows.places, addend);
   }
+  void keep_choices(const Routing& to, const Routing& from, std::int64_t first, std::int64_t end) override {
+    launcher_.grid("keep_choices", to.choices.rows, to.choices.columns, math::KeepChoices{to, from, first, end});
+  }
+  void add_runs(const Tensor& out, const Tensor& input, std::int64_t run_rows, const Tensor& addend) override {
+    over_runs<math::AddRuns>("add_runs", out, out, input, run_rows, addend);
+  }
 
   void glu(const Tensor& out, const WeightedGlu& glu) override {
     math::with_factors(glu, [&]<typename Factors>(Factors) {
@@ -48,7 +55,7 @@ class ExpertFormulas final : public ExpertKernels {
   void biases_backward(const Tensor& d_out, const Tensor& biases, const ExpertRows& rows,
                        const Tensor& d_weights) override {
     over<math::BiasesBackward>("biases_backward", d_out.type, d_out.rows, kRowParts, d_out, biases, rows.experts,
-                               d_weights);
+                               d_weights, rows.filled());
   }
   void add_group_sums(const Tensor& sums, const Tensor& input, const Tensor& offsets, const Tensor& weights) override {
     math::with_compute_type(input.type, [&]<typename T>(T) {

@@ -31,7 +31,7 @@ struct Routing {
   RouterSpec spec;
   /// Float32 [tokens, experts]: logits, which route() turns into scores. One more column is a shared expert's gate.
   Tensor scores;
-  Tensor choices;  ///< int32 [tokens, top_k], with no gaps
+  Tensor choices;  ///< int32 [tokens, top_k], with no gaps. For sort(), -1 is none
   Tensor weights;  ///< float32 [tokens, top_k]
   // Optional, float32 [experts]:
   Tensor logit_bias;
@@ -40,6 +40,7 @@ struct Routing {
 };
 
 /// A row for each choice of each token, in the order of their experts, and for one expert in that of the tokens.
+/// Where some choices are none, their places are -1, and the rows from filled() on are neither read nor written.
 struct ExpertRows {
   static constexpr std::int64_t kRunTokens = 32;
 
@@ -48,6 +49,9 @@ struct ExpertRows {
   Tensor weights;  ///< float32 [rows]
   Tensor offsets;  ///< int32 [experts + 1]: where each one's rows start
   Tensor counts;   ///< int32 [runs of kRunTokens, experts], to work in
+
+  /// int32 [1]
+  [[nodiscard]] Tensor filled() const { return offsets.row_range(offsets.rows - 1, 1); }
 };
 
 /// A sum along a row is left in this many parts, so that neighbouring threads read neighbouring values.
@@ -60,6 +64,7 @@ struct WeightedGlu {
   bool is_clamped = false;
   Tensor projected;  ///< [rows, 2 x size]: the gates, then the ups
   Tensor weights;    ///< float32 [rows]; optional
+  Tensor filled;     ///< see ExpertRows; optional
 };
 
 struct RoutingGradients {
@@ -89,6 +94,11 @@ class ExpertKernels {
   virtual void dispatch(const Tensor& out, const Tensor& tokens, const ExpertRows& rows) = 0;
   /// tokens = the sum of each one's rows of `input` + addend (optional; may be `tokens`).
   virtual void combine(const Tensor& tokens, const Tensor& input, const ExpertRows& rows, const Tensor& addend) = 0;
+  /// Copies the choices and weights. Choices outside [first, end), and those of tokens that `from` lacks, become none.
+  virtual void keep_choices(const Routing& to, const Routing& from, std::int64_t first, std::int64_t end) = 0;
+  /// out = the sum of the runs of `run_rows` that `input` consists of + addend (optional; may be `out`). `out` may have
+  /// fewer rows than a run. All may be float32.
+  virtual void add_runs(const Tensor& out, const Tensor& input, std::int64_t run_rows, const Tensor& addend) = 0;
 
   virtual void glu(const Tensor& out, const WeightedGlu& glu) = 0;
   /// Replaces the projections by their gradients. Adds to `d_weights`, float32 [rows, kRowParts], if there are any.

@@ -8,14 +8,20 @@
 
 namespace dpo::math {
 
+DPO_HOST_DEVICE bool is_unused(std::int64_t row, const Tensor& filled) {
+  return filled.data && row >= *filled.row<std::int32_t>();
+}
+
 template <typename T, int Width>
 struct Dispatch {
   Tensor out, tokens, places;
 
   DPO_HOST_DEVICE void operator()(std::int64_t token, std::int64_t run) const {
     const auto values = load<Width>(tokens.row<T>(token) + run * Width);
-    for (std::int64_t k = 0; k < places.columns; ++k)
-      store(out.row<T>(places.row<std::int32_t>(token)[k]) + run * Width, values);
+    for (std::int64_t k = 0; k < places.columns; ++k) {
+      if (const std::int32_t place = places.row<std::int32_t>(token)[k]; place >= 0)
+        store(out.row<T>(place) + run * Width, values);
+    }
   }
 };
 
@@ -26,6 +32,7 @@ struct Combine {
   DPO_HOST_DEVICE void operator()(std::int64_t token, std::int64_t run) const {
     auto sum = addend.data ? load<Width>(addend.row<T>(token) + run * Width) : Floats<Width>{};
     for (std::int64_t k = 0; k < places.columns; ++k) {
+      if (places.row<std::int32_t>(token)[k] < 0) continue;
       const auto values = load<Width>(input.row<T>(places.row<std::int32_t>(token)[k]) + run * Width);
       for (int i = 0; i < Width; ++i) sum.at[i] += values.at[i];
     }
@@ -89,6 +96,7 @@ struct Weighted {
     WeightedGlu glu;
 
     DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t run) const {
+      if (is_unused(row, glu.filled)) return;
       Projections<T, Width, Factors::kAlternate> own(glu.projected, row, run * Width);
       const float weight = value_or(glu.weights, row, 1);
       Floats<Width> values;
@@ -105,6 +113,7 @@ struct Weighted {
     Tensor d_out, d_weights;
 
     DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t part) const {
+      if (is_unused(row, glu.filled)) return;
       const float weight = value_or(glu.weights, row, 1);
       float d_weight = 0;
       for (std::int64_t column = part * Width; column < d_out.columns; column += kRowParts * Width) {
@@ -126,9 +135,10 @@ struct Weighted {
 /// Called with a row and one of its kRowParts.
 template <typename T, int Width>
 struct BiasesBackward {
-  Tensor d_out, biases, experts, d_weights;
+  Tensor d_out, biases, experts, d_weights, filled;
 
   DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t part) const {
+    if (is_unused(row, filled)) return;
     const float* own = biases.row<float>(*experts.row<std::int32_t>(row) * d_out.columns);
     float sum = 0;
     for (std::int64_t column = part * Width; column < d_out.columns; column += kRowParts * Width) {

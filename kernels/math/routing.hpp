@@ -213,6 +213,7 @@ struct PlaceChoice {
   DPO_HOST_DEVICE void operator()(std::int64_t token, std::int64_t k) const {
     const std::int64_t run = token / ExpertRows::kRunTokens, top_k = routing.spec.top_k;
     const std::int32_t expert = routing.choices.row<std::int32_t>(token)[k];
+    if (expert < 0) return void(rows.places.row<std::int32_t>(token)[k] = -1);
     const std::int32_t row = *rows.offsets.row<std::int32_t>(expert) + rows.counts.row<std::int32_t>(run)[expert] +
                              times_chosen(routing, expert, run * ExpertRows::kRunTokens * top_k, token * top_k);
     rows.places.row<std::int32_t>(token)[k] = row;

@@ -9,25 +9,11 @@ namespace {
 constexpr std::int64_t kFloatBytes = size_of(DType::float32);
 constexpr std::int64_t kStagedBytes = 512 << 10;  // still in the cache when they are written and hashed
 
-/// Elements [begin, end) of a unit.
-struct Interval {
-  std::int64_t begin = 0;
-  std::int64_t end = 0;
+ByteRange bytes_of(const StoredPiece& piece) { return {piece.offset, piece.offset + piece.bytes()}; }
 
-  [[nodiscard]] std::int64_t size() const { return end - begin; }
-  [[nodiscard]] Interval within(Interval other) const {
-    return {std::max(begin, other.begin), std::min(end, other.end)};
-  }
-};
-
-Interval interval_of(const StoredPiece& piece) {
-  return {piece.offset / kFloatBytes, (piece.offset + piece.bytes()) / kFloatBytes};
-}
-
-Interval part_of(const UnitLayout& unit, int part, int parts) {
-  const std::int64_t size = unit.shard_bytes(parts) / kFloatBytes;
-  return {part * size, (part + 1) * size};
-}
+/// A tensor's runs lie in files with consecutive numbers. Where several ranks keep each part of a stack of experts, its
+/// shards are not in the order of their ranks, so they go in a second set of files.
+int first_file_of(const UnitLayout& unit, int ranks) { return unit.parts() > 1 && unit.parts() < ranks ? ranks : 0; }
 
 constexpr std::array kQuantities = {Quantity::weights, Quantity::first_moments, Quantity::second_moments,
                                     Quantity::reference};
@@ -49,15 +35,18 @@ std::map<std::string, ShardedTensor> Shards::tensors() const {
   const int ranks = world_.size();
   std::map<std::string, ShardedTensor> all;
   for (const UnitLayout& unit : state_.layout().units) {
+    const std::vector<RankShard> shards = unit.shards(ranks);
     for (const StoredParameter& stored : unit.parameters) {
       for (std::size_t index = 0; index < stored.pieces.size(); ++index) {
         const Piece& piece = stored.parameter.pieces[index];
         ShardedTensor& tensor = all[piece.name];
         tensor.shape = stored.parameter.shape_of(piece);
-        for (int rank = 0; rank < ranks; ++rank) {
-          const std::int64_t count = interval_of(stored.pieces[index]).within(part_of(unit, rank, ranks)).size();
-          if (count <= 0) continue;
-          if (tensor.counts.empty()) tensor.first_shard = rank;
+        for (int place = 0; place < ranks; ++place) {
+          const std::int64_t count = bytes_of(stored.pieces[index]).within(shards[place].bytes).size() / kFloatBytes;
+          const int file = first_file_of(unit, ranks) + place;
+          if (count == 0) continue;
+          if (tensor.counts.empty()) tensor.first_shard = file;
+          tensor.counts.resize(file - tensor.first_shard);  // a shard between may be all padding
           tensor.counts.push_back(count);
         }
       }
@@ -66,19 +55,21 @@ std::map<std::string, ShardedTensor> Shards::tensors() const {
   return all;
 }
 
-std::vector<Shards::Run> Shards::runs_in(int part, int parts) const {
+int Shards::files() const {
+  int first = 0;
+  for (const UnitLayout& unit : state_.layout().units) first = std::max(first, first_file_of(unit, world_.size()));
+  return first + world_.size();
+}
+
+std::vector<Shards::Run> Shards::runs_in(int unit, ByteRange bytes) const {
   std::vector<Run> runs;
-  for (int number = 0; number < std::ssize(state_.layout().units); ++number) {
-    const UnitLayout& unit = state_.layout().units[number];
-    for (const StoredParameter& stored : unit.parameters) {
-      for (std::size_t index = 0; index < stored.pieces.size(); ++index) {
-        const Interval whole = interval_of(stored.pieces[index]);
-        const Interval run = whole.within(part_of(unit, part, parts));
-        for (const Quantity quantity : kQuantities) {
-          if (run.size() <= 0 || !state_.has(kind_of(quantity), number)) continue;
-          runs.push_back(
-              {quantity, stored.parameter.pieces[index].name, number, run.begin - whole.begin, run.begin, run.size()});
-        }
+  for (const StoredParameter& stored : state_.layout().units[unit].parameters) {
+    for (std::size_t index = 0; index < stored.pieces.size(); ++index) {
+      const ByteRange whole = bytes_of(stored.pieces[index]), run = whole.within(bytes);
+      for (const Quantity quantity : kQuantities) {
+        if (run.size() == 0 || !state_.has(kind_of(quantity), unit)) continue;
+        runs.push_back({quantity, stored.parameter.pieces[index].name, unit, (run.begin - whole.begin) / kFloatBytes,
+                        run.begin / kFloatBytes, run.size() / kFloatBytes});
       }
     }
   }
@@ -92,8 +83,14 @@ std::span<float> Shards::stage_for(const Run& run, std::int64_t done) const {
 std::vector<CheckedFile> Shards::write(const Checkpoint& checkpoint) const {
   const int rank = world_.rank();
   std::map<std::string, std::vector<Run>> by_file = {{checkpoint.file_of(Quantity::weights, rank), {}}};
-  for (Run& run : runs_in(rank, world_.size())) {
-    by_file[checkpoint.file_of(run.quantity, rank)].push_back(std::move(run));
+  for (int unit = 0; unit < std::ssize(state_.layout().units); ++unit) {
+    const UnitLayout& layout = state_.layout().units[unit];
+    const std::vector<RankShard> shards = layout.shards(world_.size());
+    const auto own = std::ranges::find(shards, rank, &RankShard::rank);
+    const int file = first_file_of(layout, world_.size()) + static_cast<int>(own - shards.begin());
+    by_file.try_emplace(checkpoint.file_of(Quantity::weights, file));
+    for (Run& run : runs_in(unit, own->bytes))
+      by_file[checkpoint.file_of(run.quantity, file)].push_back(std::move(run));
   }
   std::vector<CheckedFile> files;
   for (const auto& file : by_file) {
@@ -114,12 +111,14 @@ std::vector<CheckedFile> Shards::write(const Checkpoint& checkpoint) const {
 
 void Shards::read(const Checkpoint& checkpoint, bool with_moments) const {
   CheckpointReader reader(checkpoint);
-  for (const Run& run : runs_in(rank_in(state_.sharding().group, world_), state_.sharding().ranks)) {
-    if (is_moment(run.quantity) && !with_moments) continue;
-    for (std::int64_t done = 0; done < run.size; done += std::ssize(stage_)) {
-      const std::span<float> values = stage_for(run, done);
-      reader.read(run.quantity, run.name, run.in_tensor + done, values);
-      state_.store(kind_of(run.quantity), run.unit, run.in_unit + done, values);
+  for (int unit = 0; unit < std::ssize(state_.layout().units); ++unit) {
+    for (const Run& run : runs_in(unit, state_.held(unit))) {
+      if (is_moment(run.quantity) && !with_moments) continue;
+      for (std::int64_t done = 0; done < run.size; done += std::ssize(stage_)) {
+        const std::span<float> values = stage_for(run, done);
+        reader.read(run.quantity, run.name, run.in_tensor + done, values);
+        state_.store(kind_of(run.quantity), run.unit, run.in_unit + done, values);
+      }
     }
   }
 }

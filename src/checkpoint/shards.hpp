@@ -13,6 +13,8 @@ class Shards {
 
   /// How write() cuts each tensor among the ranks.
   [[nodiscard]] std::map<std::string, ShardedTensor> tensors() const;
+  /// The number of shards that all ranks write.
+  [[nodiscard]] int files() const;
   /// Writes this rank's files of `checkpoint`. Ranks that all hold the whole state still write a share each.
   [[nodiscard]] std::vector<CheckedFile> write(const Checkpoint& checkpoint) const;
   /// Fills this rank's state, whatever the ranks and the layout that wrote `checkpoint`.
@@ -27,8 +29,8 @@ class Shards {
     std::int64_t in_tensor, in_unit, size;
   };
 
-  /// What lies in part `part` of each unit when it is cut into `parts`. This rank must hold it.
-  [[nodiscard]] std::vector<Run> runs_in(int part, int parts) const;
+  /// What lies in those bytes of a unit, which this rank must hold.
+  [[nodiscard]] std::vector<Run> runs_in(int unit, ByteRange bytes) const;
   /// Room for the next of a run's values, when `done` have passed.
   [[nodiscard]] std::span<float> stage_for(const Run& run, std::int64_t done) const;
 

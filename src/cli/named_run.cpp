@@ -33,6 +33,7 @@ Options with_defaults_of(const Result& run, const Invocation& invocation) {
   // The run's layout suited the machine that trained it.
   options.device = given.device;
   options.zero_stage = given.zero_stage;
+  options.expert_parallel = given.expert_parallel;
   options.offload_param = given.offload_param;
   options.precompute_ref_log_probs = given.precompute_ref_log_probs;
   options.json = given.json;

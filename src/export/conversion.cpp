@@ -59,7 +59,7 @@ class Merger {
                            bytes);
     };
     const Tensor bytes = take(unit.shard_bytes(1));
-    const Loader loader(context_, take(Loader::scratch_bytes(layout, 1, DType::float32)), take(kStageBytes));
+    const Loader loader(context_, take(Loader::scratch_bytes(layout, {}, DType::float32)), take(kStageBytes));
     loader.load(unit, base_, Group::self, bytes);
     held_ = stored.matrix;
     held_.data = stored.is_quantized ? take(held_.bytes()).data : bytes.data;

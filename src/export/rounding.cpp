@@ -71,7 +71,8 @@ void compare_with_start(Rounder& rounder, const OptimizerState& state, const Ten
       for (const Piece& piece : stored.parameter.pieces) {
         const std::int64_t values = piece.rows * stored.parameter.columns;
         const std::int64_t from = std::max(at, held);
-        const std::int64_t to = std::min(at + std::min(values, kSampleValues), held + state.shard_size(unit));
+        const std::int64_t to =
+            std::min(at + std::min(values, kSampleValues), state.held(unit).end / size_of(DType::float32));
         if (from < to && start.find(piece.name) != nullptr)
           rounder.compare(unit, from, to, start, piece.name, from - at);
         at += values;

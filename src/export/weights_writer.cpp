@@ -133,12 +133,15 @@ void export_masters(const RankContext& context, const OptimizerState& state, con
   std::exception_ptr failure;  // waits for the end of a unit, as the other ranks go on sending
   for (int unit = 0; unit < std::ssize(state.layout().units); ++unit) {
     throw_if_stopped(world);
-    const std::int64_t shard = state.shard_size(unit);
-    for (const StoredParameter& stored : written_of(state.layout().units[unit])) {
+    const UnitLayout& layout = state.layout().units[unit];
+    const std::vector<RankShard> shards = layout.shards(std::max(state.sharding().ranks, layout.parts()));
+    for (const StoredParameter& stored : written_of(layout)) {
       std::int64_t at = stored.matrix_offset / size_of(DType::float32);
       for (const std::int64_t end = at + stored.matrix.elements(); at < end;) {
-        const auto owner = static_cast<int>(at / shard);
-        const std::int64_t count = std::min({end - at, shard - at % shard, kBatchValues});
+        const auto end_of = [](const RankShard& shard) { return shard.bytes.end / size_of(DType::float32); };
+        const RankShard& shard = *std::ranges::upper_bound(shards, at, {}, end_of);
+        const int owner = shard.rank;
+        const std::int64_t count = std::min({end - at, end_of(shard) - at, kBatchValues});
         const Tensor values = Tensor::dense(exact.data(), DType::float32, 1, count);
         if (world.rank() == owner) state.fetch(StateKind::masters, unit, at, std::span(exact).first(count));
         world.pass_to_leader({values.data, static_cast<std::size_t>(values.bytes())}, owner);

@@ -15,9 +15,11 @@ namespace {
 
 /// Returns the samples that end in it.
 std::vector<Sample> run_pass(Backend& backend, Decoder& decoder, const ModelWeights& weights,
-                             const SamplingBuffers& buffers, RunningSamples& running, bool follows_pass) {
+                             const SamplingBuffers& buffers, RunningSamples& running, ExpertGroup& expert_group,
+                             bool follows_pass) {
   const ProfilerRange range(backend, "sample");
   Wave wave = running.next_pass(buffers.stage.data, buffers.tables.data);
+  expert_group.join(wave);
   wave.repeats_weights = follows_pass;
   const SamplingTables staged(buffers.stage.data, wave.size);
   backend.copy(buffers.tables, buffers.stage.top(staged.bytes), Stream::compute);
@@ -42,7 +44,10 @@ std::vector<Sample> shared(const World& world, const std::vector<Sample>& mine) 
 }  // namespace
 
 Sampler::Sampler(const RankContext& context, const Job& job, const SamplingBuffers& buffers)
-    : context_(context), buffers_(buffers), decoder_(context.backend, job.policy.architecture, buffers.decoder) {
+    : context_(context),
+      buffers_(buffers),
+      expert_group_(context, job.expert_parallel),
+      decoder_(context.backend, job.policy.architecture, buffers.decoder) {
   if (buffers.reference_decoder)
     reference_decoder_.emplace(context.backend, job.reference.architecture, *buffers.reference_decoder);
 }
@@ -59,7 +64,7 @@ void Sampler::sample(Speaker speaker, const ModelWeights& weights, std::span<con
   for (std::int64_t next = 0; next < std::ssize(prompts) * each;) {
     {
       const Watchdog::Timed timed;
-      for (Sample& sample : shared(world, run_pass(context_.backend, decoder, weights, buffers_, running,
+      for (Sample& sample : shared(world, run_pass(context_.backend, decoder, weights, buffers_, running, expert_group_,
                                                    std::exchange(follows_pass, true)))) {
         const std::int64_t place = sample.prompt * each + sample.number;
         ended.emplace(place, std::move(sample));

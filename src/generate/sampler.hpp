@@ -7,7 +7,7 @@
 #include "src/generate/sample.hpp"
 #include "src/model/decoder.hpp"
 #include "src/plan/job.hpp"
-#include "src/zero/rank_context.hpp"
+#include "src/zero/expert_group.hpp"
 
 namespace dpo {
 
@@ -30,6 +30,7 @@ class Sampler {
  private:
   RankContext context_;
   const SamplingBuffers& buffers_;
+  ExpertGroup expert_group_;
   Decoder decoder_;
   std::optional<Decoder> reference_decoder_;
 };

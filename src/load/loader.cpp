@@ -81,7 +81,7 @@ struct Loader::Span {
   }
 };
 
-std::int64_t Loader::scratch_bytes(const ModelLayout& layout, int ranks, DType source_type) {
+std::int64_t Loader::scratch_bytes(const ModelLayout& layout, Sharding sharding, DType source_type) {
   std::int64_t most = 0;
   for (const UnitLayout& unit : layout.units) {
     // All of a shard's values wait together for the means of double quantization, which span ranks.
@@ -106,7 +106,7 @@ std::int64_t Loader::scratch_bytes(const ModelLayout& layout, int ranks, DType s
         growth = std::max(growth, static_cast<double>(raw) / static_cast<double>(piece.record_bytes));
       }
     }
-    const std::int64_t shard = unit.shard_bytes(ranks);
+    const std::int64_t shard = unit.shard_bytes(sharding.of_part(unit.parts()).ranks);
     const auto in_shard = static_cast<std::int64_t>(growth * static_cast<double>(shard));
     most = std::max(most, std::min(whole, in_shard) + std::min(largest, shard) + slack);
   }
@@ -118,13 +118,15 @@ std::int64_t Loader::stage_bytes(const ModelLayout& layout) {
 }
 
 void Loader::load(const UnitLayout& unit, const WeightSource& source, Group group, const Tensor& shard) const {
-  const std::int64_t begin = rank_in(group, context_.world) * shard.bytes();
+  const int rank = context_.world.rank();
+  const ByteRange own = unit.shard_of(rank, rank_in(group, context_.world), shard.bytes());
+  const std::int64_t begin = own.begin;
   std::vector<Span> to_quantize;
   for (const StoredParameter& stored : unit.parameters) {
     for (std::size_t index = 0; index < stored.pieces.size(); ++index) {
       const StoredPiece& place = stored.pieces[index];
       const std::int64_t from = std::clamp<std::int64_t>(begin - place.offset, 0, place.bytes());
-      const std::int64_t to = std::clamp<std::int64_t>(begin + shard.bytes() - place.offset, 0, place.bytes());
+      const std::int64_t to = std::clamp<std::int64_t>(begin + own.size() - place.offset, 0, place.bytes());
       const Span span{stored,
                       stored.parameter.pieces[index],
                       place,
@@ -141,7 +143,8 @@ void Loader::load(const UnitLayout& unit, const WeightSource& source, Group grou
       }
     }
   }
-  if (!to_quantize.empty()) quantize(to_quantize, source);
+  const std::int64_t end_of_part_before = rank % unit.parts() > 0 ? unit.part_of(rank - 1).end : 0;
+  if (!to_quantize.empty()) quantize(to_quantize, std::max(begin, end_of_part_before), source);
   context_.world.together([&] { context_.backend.synchronize(Stream::compute); });  // where a stop signal is heeded
 }
 
@@ -244,7 +247,7 @@ void Loader::require_finite(const std::vector<Span>& spans, const std::vector<Te
   }
 }
 
-void Loader::quantize(const std::vector<Span>& spans, const WeightSource& source) const {
+void Loader::quantize(const std::vector<Span>& spans, std::int64_t first_own, const WeightSource& source) const {
   Backend& backend = context_.backend;
   const Format format = spans.front().piece.format;
   Carver scratch(scratch_);
@@ -258,7 +261,8 @@ void Loader::quantize(const std::vector<Span>& spans, const WeightSource& source
     backend.block_maxima(maxima.back(), values.back(), block_values);
     if (!is_nested(format)) continue;
     // A record that two shards share is counted by the first.
-    const std::int64_t skipped = std::min(maxima.back().rows, span.offset() < span.shard_offset ? kRecordBlocks : 0);
+    const std::int64_t shared = ceil_div(std::max<std::int64_t>(0, first_own - span.offset()), span.place.record_bytes);
+    const std::int64_t skipped = std::min(maxima.back().rows, shared * kRecordBlocks);
     std::vector<float> counted(maxima.back().rows - skipped);
     backend.copy(Tensor::dense(counted.data(), DType::float32, std::ssize(counted)),
                  maxima.back().row_range(skipped, std::ssize(counted)), Stream::compute);

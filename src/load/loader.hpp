@@ -12,7 +12,7 @@ namespace dpo {
 class Loader {
  public:
   /// The sizes of the constructor's buffers.
-  static std::int64_t scratch_bytes(const ModelLayout& layout, int ranks, DType source_type);
+  static std::int64_t scratch_bytes(const ModelLayout& layout, Sharding sharding, DType source_type);
   static std::int64_t stage_bytes(const ModelLayout& layout);
 
   /// `scratch` is device memory, and `stage` pinned.
@@ -29,7 +29,8 @@ class Loader {
   void fetch_computed(const Span& span, const WeightSource& source, const Tensor& values) const;
   void load_dense(const Span& span, const WeightSource& source) const;
   void load_records(const Span& span, const WeightSource& source) const;
-  void quantize(const std::vector<Span>& spans, const WeightSource& source) const;
+  /// The records that start before byte `first_own` of the unit are also another rank's.
+  void quantize(const std::vector<Span>& spans, std::int64_t first_own, const WeightSource& source) const;
   void require_finite(const std::vector<Span>& spans, const std::vector<Tensor>& maxima, const WeightSource& source,
                       const Tensor& device_sums) const;
   void deliver(const Span& span, const Tensor& records) const;

@@ -121,7 +121,7 @@ void Diagnostics::add_examples(std::int64_t steps_done, const StepRecord& record
 }
 
 void Diagnostics::add_layers(std::int64_t steps_done, const StepRecord& record) {
-  const Architecture& model = spec_.job.policy.architecture;
+  const Architecture model = spec_.job.with_experts_on(spec_.plan.main.layout.expert_parallel).policy.architecture;
   const Layers layers(model);
   const auto norm = [&](UnitRange units) {
     const auto first = record.squares_by_unit.begin() + units.first;

@@ -30,16 +30,18 @@ GroupedBuffers::GroupedBuffers(Arena& arena, const DecoderShape& shape, std::int
 }
 
 void GroupedLinear::multiply(const GroupedMatmul& product) const {
-  if (!weights_.quantized.records) return backend_.grouped_matmul(product);
-  const std::int64_t few = buffers_.dequantized.rows / (stack_.rows * weights_.weight.columns);
-  for (std::int64_t first = 0; first < stack_.experts; first += few) {
-    const std::int64_t count = std::min(few, stack_.experts - first);
+  const std::int64_t held = held_offsets().rows - 1, inputs = weights_.weight.columns, outputs = product.out.columns;
+  const std::int64_t few = weights_.quantized.records ? buffers_.dequantized.rows / (stack_.rows * inputs) : held;
+  for (std::int64_t done = 0; done < held; done += few) {
+    const std::int64_t first = weights_.first_expert + done, count = std::min(few, held - done);
     GroupedMatmul part = product;
     part.offsets = offsets_.row_range(first, count + 1);
-    part.right.tensor = shaped(buffers_.dequantized, count * stack_.rows, weights_.weight.columns);
     part.thin_right = product.thin_right.row_range(first * rank(), count * rank());
-    part.biases = product.biases.row_range(first * product.out.columns, count * product.out.columns);
-    backend_.dequantize_rows(part.right.tensor, weights_.quantized, first * stack_.rows);
+    part.biases = product.biases.row_range(first * outputs, count * outputs);
+    if (weights_.quantized.records) {
+      part.right.tensor = shaped(buffers_.dequantized, count * stack_.rows, inputs);
+      backend_.dequantize_rows(part.right.tensor, weights_.quantized, done * stack_.rows);
+    }
     backend_.grouped_matmul(part);
   }
 }
@@ -68,8 +70,10 @@ void GroupedLinear::backward(const Tensor& x, const Tensor& dy, const Tensor& dx
   const auto sum_groups = [&](const Tensor& out, const Tensor& left, const Tensor& right, bool adds) {
     backend_.grouped_matmul({out, transposed(left), plain(right), offsets_, 1, adds});
   };
-  if (gradients.weight)
-    sum_groups(gradients.weight, stack_.is_transposed ? x : dy, stack_.is_transposed ? dy : x, true);
+  if (gradients.weight) {
+    backend_.grouped_matmul({gradients.weight, transposed(stack_.is_transposed ? x : dy),
+                             plain(stack_.is_transposed ? dy : x), held_offsets(), 1, /*adds=*/true});
+  }
   GroupedMatmul product{dx, plain(dy), {weights_.weight, stack_.is_transposed}, offsets_};
   if (const Tensor& a = weights_.lora_a) {
     const Tensor d_b = shaped(buffers_.d_b, a.rows, dy.columns);

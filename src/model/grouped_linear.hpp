@@ -38,6 +38,10 @@ class GroupedLinear {
   /// Its right operand is the weights, which may have to be dequantized.
   void multiply(const GroupedMatmul& product) const;
   [[nodiscard]] std::int64_t rank() const { return weights_.lora_a.rows / stack_.experts; }
+  /// Of the experts whose matrices are here. Only they may have rows.
+  [[nodiscard]] Tensor held_offsets() const {
+    return offsets_.row_range(weights_.first_expert, weights_.weight.rows / stack_.rows + 1);
+  }
   /// scale x factors', in the buffer t.
   [[nodiscard]] Tensor project(const Tensor& x, const Tensor& factors) const;
   [[nodiscard]] Tensor stack_b(std::int64_t outputs) const;

@@ -39,6 +39,9 @@ Layer::Layer(const LayerSpec& spec, const Architecture& model) {
     const Sublayer& added = sublayers_.emplace_back(part, model, sublayers_.empty(), part.owns_unit ? units_++ : 0);
     modules_.insert(modules_.end(), added.modules().begin(), added.modules().end());
   }
+  for (Module& module : modules_) {
+    if (module.weight.stack.ranks > 1) module.weight.lane = units_++;  // it stays, while the rest may travel
+  }
 }
 
 LayerBytes Layer::bytes(const DecoderShape& shape, std::int64_t tokens) const {

@@ -16,6 +16,7 @@ struct ModuleTensors {
   // Of experts:
   QuantizedMatrix quantized;  ///< then `weight` has a shape and no data
   float lora_scale = 0;
+  std::int64_t first_expert = 0;  ///< of those in `weight`, which has only some where ranks share them out
 };
 
 /// The weights of a layer, of the embedding or of the head, or their gradients, by module. What is lacking is no
@@ -60,6 +61,10 @@ struct Stack {
   std::int64_t experts = 0;
   std::int64_t rows = 0;       ///< of each
   bool is_transposed = false;  ///< each is [inputs, outputs]
+  int ranks = 1;               ///< that share the experts out
+
+  /// Each of those ranks keeps the experts from its own first to the next one's.
+  [[nodiscard]] std::int64_t first_of(int member) const { return experts * member / ranks; }
 };
 
 /// Pieces, stacked into the one matrix or vector that a block uses.

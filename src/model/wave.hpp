@@ -32,6 +32,8 @@ struct Extent {
   bool operator==(const Extent&) const = default;
 };
 
+class ExpertPeers;
+
 /// Whole examples that go through a layer together. All their completions come first, and their prefixes after them:
 /// a prefix predicts nothing, so past the model's last mixer only the first rows go on.
 struct Chunk {
@@ -45,6 +47,9 @@ struct Chunk {
   Tensor kept_rows;           ///< int32 [tokens]: where each token's keys and values go
   Tensor kept_slots;          ///< as KeptStates::slots
   bool is_fed_whole = false;  ///< as its examples are, for the routers' loss: then all rows go on
+  // Where ranks share out the experts:
+  ExpertPeers* expert_peers = nullptr;
+  std::int64_t most_tokens = 0;  ///< of the chunks that the ranks run at this time
 
   [[nodiscard]] Tensor tokens_of(const Tensor& tensor) const { return tensor.row_range(first_token, tokens); }
 };

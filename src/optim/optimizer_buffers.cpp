@@ -35,7 +35,7 @@ OptimizerBuffers::OptimizerBuffers(Arena& arena, const ModelLayout& floats, DTyp
   const Memory memory = where.shares_update ? Memory::pinned : where.is_on_host ? Memory::host : Memory::device;
   std::int64_t on_cores = 0, on_device = 0, all = 0;
   for (const UnitLayout& unit : layout.units) {
-    const std::int64_t count = owned_elements(unit, sharding.ranks);
+    const std::int64_t count = owned_elements(unit, sharding.of_part(unit.parts()).ranks);
     // The device reads the embedding's rows.
     const Memory weights = where.is_on_host && std::ssize(shards) == kEmbeddingUnit ? Memory::pinned : memory;
     shards.push_back({{arena.take(Part::optimizer, weights, DType::float32, count),

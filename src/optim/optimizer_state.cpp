@@ -9,18 +9,19 @@ namespace dpo {
 OptimizerState::OptimizerState(const RankContext& context, OptimizerBuffers buffers, const GradientStore& gradients)
     : context_(context), buffers_(std::move(buffers)), gradients_(gradients), pipeline_(context, buffers_) {}
 
-std::int64_t OptimizerState::first_held(int unit) const {
-  return rank_in(sharding().group, context_.world) * shard_size(unit);
+ByteRange OptimizerState::held(int unit) const {
+  return layout().units[unit].shard_of(context_.world.rank(), rank_in(group_of(unit), context_.world),
+                                       shard_size(unit) * size_of(DType::float32));
 }
 
 void OptimizerState::fetch(StateKind kind, int unit, std::int64_t first, std::span<float> values) const {
-  const Tensor held = range_of(kind, unit, first, std::ssize(values));
-  copy_now(Tensor::dense(values.data(), DType::float32, held.rows), held);
+  const Tensor own = range_of(kind, unit, first, std::ssize(values));
+  copy_now(Tensor::dense(values.data(), DType::float32, own.rows), own);
 }
 
 void OptimizerState::store(StateKind kind, int unit, std::int64_t first, std::span<const float> values) {
-  const Tensor held = range_of(kind, unit, first, std::ssize(values));
-  copy_now(held, Tensor::dense(const_cast<float*>(values.data()), DType::float32, held.rows));
+  const Tensor own = range_of(kind, unit, first, std::ssize(values));
+  copy_now(own, Tensor::dense(const_cast<float*>(values.data()), DType::float32, own.rows));
 }
 
 void OptimizerState::store_held(StateKind kind, int unit, std::int64_t first, std::span<const float> values) {
@@ -31,7 +32,7 @@ void OptimizerState::store_held(StateKind kind, int unit, std::int64_t first, st
 
 void OptimizerState::load(StateKind kind, const std::function<void(const UnitLayout&, Group, const Tensor&)>& fill) {
   for (int unit = 0; unit < std::ssize(layout().units); ++unit) {
-    fill(layout().units[unit], sharding().group, vector_of(kind, unit));
+    fill(layout().units[unit], group_of(unit), vector_of(kind, unit));
   }
 }
 

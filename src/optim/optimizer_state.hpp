@@ -22,9 +22,10 @@ class OptimizerState {
   /// The float32 layout of what is trained.
   [[nodiscard]] const ModelLayout& layout() const { return buffers_.layout; }
   [[nodiscard]] const Sharding& sharding() const { return buffers_.sharding; }
-  /// Rank r of sharding() holds a unit's elements from r x shard_size() on.
+  /// The bytes of a unit that this rank holds. They start its shard, whose other elements are padding.
+  [[nodiscard]] ByteRange held(int unit) const;
   [[nodiscard]] std::int64_t shard_size(int unit) const { return buffers_.shards[unit].adam[0].rows; }
-  [[nodiscard]] std::int64_t first_held(int unit) const;
+  [[nodiscard]] std::int64_t first_held(int unit) const { return held(unit).begin / size_of(DType::float32); }
   [[nodiscard]] bool has(StateKind kind, int unit) const { return vector_of(kind, unit).rows > 0; }
   /// Whether an update keeps the host's cores busy, and leaves the compute stream free.
   [[nodiscard]] bool updates_on_host() const { return buffers_.placement.is_on_host; }
@@ -48,6 +49,7 @@ class OptimizerState {
   void cancel_prefetch() { pipeline_.cancel_prefetch(); }
 
  private:
+  [[nodiscard]] Group group_of(int unit) const { return sharding().of_part(layout().units[unit].parts()).group; }
   [[nodiscard]] const Tensor& vector_of(StateKind kind, int unit) const;
   [[nodiscard]] Tensor range_of(StateKind kind, int unit, std::int64_t first, std::int64_t count) const;
   [[nodiscard]] Slice shard_of(const WeightStore& weights, int unit) const;

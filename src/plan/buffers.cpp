@@ -120,7 +120,7 @@ Buffers::Buffers(Arena& arena, const Job& job, const JobUnits& units, const Layo
     const bool is_on_host = layout.offload_optimizer && layout.offload_param;
     const bool is_whole = !is_on_host && (layout.zero_stage < 2 || hardware.ranks == 1);
     gradients.emplace(arena, *units.trained_floats,
-                      GradientPlacement{trained.sharding.ranks, hardware.ranks, is_whole, is_on_host});
+                      GradientPlacement{trained.sharding.ranks, {Group::all, hardware.ranks}, is_whole, is_on_host});
     optimizer.emplace(
         arena, *units.trained_floats, job.compute_type, trained.sharding,
         OptimizerPlacement{layout.offload_optimizer, layout.shares_update(), layout.sends_gradients_early}, is_synced);
@@ -153,10 +153,10 @@ Buffers::Buffers(Arena& arena, const Job& job, const JobUnits& units, const Layo
   std::int64_t scratch_bytes = 0, stage_bytes = 0;
   const auto make_room = [&](const std::optional<StoreBuffers>& store, const ModelSpec& source) {
     if (!store) return;
-    const int ranks = store->placement.sharding.ranks;
     const DType loaded_type =
         source.merged || is_native(source.architecture.stored_format) ? DType::float32 : source.source_type;
-    scratch_bytes = std::max(scratch_bytes, Loader::scratch_bytes(store->layout, ranks, loaded_type));
+    scratch_bytes =
+        std::max(scratch_bytes, Loader::scratch_bytes(store->layout, store->placement.sharding, loaded_type));
     stage_bytes = std::max(stage_bytes, Loader::stage_bytes(store->layout));
   };
   make_room(base, job.policy);

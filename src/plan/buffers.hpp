@@ -29,6 +29,7 @@ struct Layout {
   std::optional<AttentionKernel> attention;  ///< if the user has chosen
   std::int64_t samples = 0;                  ///< that a rank makes at once, if the job samples
   bool converts_once = false;  ///< whole weights stay dequantized, or rounded to FP8, in a job that only samples
+  int expert_parallel = 1;     ///< consecutive ranks that share out each layer's experts
 
   /// Whether the device does part of an offloaded update. It needs the gradients and the weights there.
   [[nodiscard]] bool shares_update() const { return offload_optimizer && !offload_param; }

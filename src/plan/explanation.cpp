@@ -72,6 +72,7 @@ Setting setting(const char* name, std::optional<T> LayoutOptions::*member) {
 }
 
 const std::vector<Setting> kSettings = {setting("zero_stage", &Options::zero_stage),
+                                        setting("expert_parallel", &Options::expert_parallel),
                                         setting("offload_param", &Options::offload_param),
                                         setting("activation_offloading", &Options::activation_offloading),
                                         setting("offload_optimizer", &Options::offload_optimizer),
@@ -116,6 +117,7 @@ class Adviser {
       if (hardware_.is_gpu && hardware_.ranks == hardware_.ranks_in_node)
         more.ranks_in_node = std::min(more.ranks, std::max(kGpusInNode, hardware_.ranks));
       more.ranks = static_cast<int>(round_up(more.ranks, more.ranks_in_node));
+      if (more.ranks % options_.expert_parallel.value_or(1) != 0) continue;
       if (!make_plan(job_, workload_, more, options_).fits()) continue;
       const int nodes = more.ranks / more.ranks_in_node;
       if (!hardware_.is_gpu) return fmt::format("on {} ranks in {} nodes", more.ranks, nodes);
@@ -190,6 +192,7 @@ std::string describe(const Plan& plan, const Job& job, const Workload& workload,
   Words choices = {fmt::format("{} x {} in {}", hardware.ranks, hardware.name,
                                job.compute_type == DType::float32 ? "float32" : "bf16"),
                    fmt::format("ZeRO-{}", layout.zero_stage)};
+  if (layout.expert_parallel > 1) choices.push_back(fmt::format("experts split over {} ranks", layout.expert_parallel));
   if (layout.shards_within_node) choices.emplace_back("frozen weights sharded within a node");
   if (layout.offload_optimizer) choices.emplace_back("optimizer on the host");
   if (layout.offload_param) choices.emplace_back("weights on the host");

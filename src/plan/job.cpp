@@ -2,6 +2,26 @@
 
 namespace dpo {
 
+std::int64_t Job::experts() const {
+  const std::int64_t of_reference =
+      reference_kind == ReferenceKind::none ? 0 : router_of(reference.architecture).experts;
+  return std::max(router_of(policy.architecture).experts, of_reference);
+}
+
+Job Job::with_experts_on(int ranks) const {
+  Job job = *this;
+  job.expert_parallel = ranks;
+  for (ModelSpec* model : {&job.policy, &job.reference}) {
+    for (LayerSpec& layer : model->architecture.layers) {
+      for (SublayerSpec& sublayer : layer) {
+        auto* block = std::get_if<ExpertsSpec>(&sublayer.block);
+        if (block != nullptr) block->ranks = block->router.experts >= ranks ? ranks : 1;
+      }
+    }
+  }
+  return job;
+}
+
 Workload::Workload(const Job& job, std::span<const Example> training, std::span<const Example> evaluation,
                    std::int64_t group_size)
     : cost(job.policy.architecture),

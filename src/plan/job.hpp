@@ -82,9 +82,14 @@ struct Job {
   float dropout = 0;
   RouterLoss router_loss;
   bool starts_as_reference = false;  ///< until its first update, the policy computes what the reference does
+  int expert_parallel = 1;           ///< see with_experts_on()
 
   [[nodiscard]] bool trains_all() const { return trains && !policy.adapter; }
   [[nodiscard]] bool trains_head() const { return trains && (!policy.adapter || policy.adapter->saves_head()); }
+  /// In a layer of the model that has the most.
+  [[nodiscard]] std::int64_t experts() const;
+  /// The job as a layout runs it, in which so many ranks share out the experts of each model that has enough.
+  [[nodiscard]] Job with_experts_on(int ranks) const;
   /// The job that scores an own copy of the reference before the policy is loaded.
   [[nodiscard]] Job reference_alone() const {
     return {

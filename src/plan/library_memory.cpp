@@ -34,6 +34,12 @@ std::int64_t communicator_bytes(const Hardware& hardware) {
   return kNvlinkCommunicatorBytes + (hardware.capability >= kNvlsCapability ? kNvlsBytes : 0);
 }
 
+int expert_groups(const Hardware& hardware, int expert_parallel) {
+  if (expert_parallel == 1) return 0;
+  if (expert_parallel == hardware.ranks) return 1;
+  return expert_parallel == hardware.ranks_in_node ? 2 : 3;  // with the ranks that keep the same experts
+}
+
 std::int64_t planned_nccl_bytes(const Hardware& hardware, int more_groups) {
   return hardware.card == nullptr ? 0 : communicator_bytes(hardware) * (standing_communicators(hardware) + more_groups);
 }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
+#include <set>
 #include <tuple>
 #include <vector>
 
@@ -34,17 +36,23 @@ bool is_clearly_faster(double seconds, const Phase& than) { return seconds < 0.9
 
 class Search {
  public:
-  Search(const Job& job, const Workload& workload, const Hardware& hardware, const Options& options)
-      : job_(job), units_(job), workload_(workload), hardware_(hardware), options_(options) {}
+  Search(const Job& job, int expert_parallel, const Workload& workload, const Hardware& hardware,
+         const Options& options)
+      : job_(job.with_experts_on(expert_parallel)),
+        units_(job_),
+        workload_(workload),
+        hardware_(hardware),
+        options_(options) {}
 
-  /// With `chunk`, only layouts that have it.
-  [[nodiscard]] Phase best(const std::optional<Extent>& chunk = {}) const {
+  /// With `chunk`, only layouts that have it. `chosen` is one to beat.
+  [[nodiscard]] Phase best(const std::optional<Extent>& chunk = {}, std::optional<Phase> chosen = {}) const {
     std::vector<Layout> layouts;
     for (const Layout& placed : placements()) {
       for (const Extent& size : chunk ? std::vector{*chunk} : chunks()) {
         for (const std::int64_t count : wave_lengths(size)) {
           layouts.push_back(placed);
           layouts.back().attention = asked_attention(options_);
+          layouts.back().expert_parallel = job_.expert_parallel;
           layouts.back().chunk = size;
           layouts.back().chunks_per_wave = count;
           if (most_saving() > 0) layouts.emplace_back(Layout(layouts.back())).recomputes_selectively = true;
@@ -52,7 +60,6 @@ class Search {
       }
     }
     if (workload_.sampling) layouts = with_samples(layouts);
-    std::optional<Phase> chosen;
     for (const Layout& layout : layouts) {
       // Simpler layouts come first, and another must be clearly faster. Timing is cheaper than sizing.
       const auto could_win = [&](double seconds) {
@@ -204,7 +211,8 @@ class Search {
     layout.layers_in_gradients = std::ssize(buffers.decoder->in_gradients);
     const Footprint& bytes = arena.footprint();
     const bool is_gpu = hardware_.is_gpu;
-    const LibraryMemory libraries = library_memory(hardware_, bytes.of(Memory::pinned));
+    const LibraryMemory libraries =
+        library_memory(hardware_, bytes.of(Memory::pinned), expert_groups(hardware_, layout.expert_parallel));
     const std::int64_t on_host = bytes.of(Memory::pinned) + bytes.of(Memory::host) + data_bytes() +
                                  libraries.host_bytes + (is_gpu ? 0 : bytes.of(Memory::device));
     Phase phase{layout, bytes, bytes.of(Memory::device) + libraries.gpu_bytes, on_host * hardware_.ranks_in_node,
@@ -226,20 +234,35 @@ class Search {
                     static_cast<double>(phase.host_bytes) / static_cast<double>(hardware_.host_bytes));
   }
 
-  const Job& job_;
+  Job job_;
   JobUnits units_;
   const Workload& workload_;
   const Hardware& hardware_;
   const Options& options_;
 };
 
+/// None, the most ranks whose tokens need not leave their node, and the most of all.
+std::set<int> expert_splits(const Job& job, const Hardware& hardware, const Options& options) {
+  if (job.experts() == 0) return {1};
+  if (options.expert_parallel) return {static_cast<int>(*options.expert_parallel)};
+  const auto largest_in = [&](int ranks) {
+    int count = static_cast<int>(std::min<std::int64_t>(ranks, job.experts()));
+    while (ranks % count != 0) --count;
+    return count;
+  };
+  return {1, largest_in(std::gcd(hardware.ranks, hardware.ranks_in_node)), largest_in(hardware.ranks)};
+}
+
 Plan search_once(const Job& job, const Workload& workload, const Hardware& hardware, const Options& options) {
-  Plan plan{Search(job, workload, hardware, options).best()};
+  std::optional<Phase> best;
+  for (const int ranks : expert_splits(job, hardware, options))
+    best = Search(job, ranks, workload, hardware, options).best({}, best);
+  Plan plan{best.value()};
   if (job.reference_kind == ReferenceKind::own_copy && plan.main.layout.precomputes_reference) {
     const Job alone = job.reference_alone();
     Workload scoring = workload;
     scoring.sampling.reset();
-    const Search search(alone, scoring, hardware, options);
+    const Search search(alone, plan.main.layout.expert_parallel, scoring, hardware, options);
     // In the policy's chunks it rounds as the policy will, so the first loss is exactly ln 2.
     plan.reference = search.best(plan.main.layout.chunk);
     if (!plan.reference->fits) plan.reference = search.best();
@@ -249,7 +272,7 @@ Plan search_once(const Job& job, const Workload& workload, const Hardware& hardw
 
 auto layout_options(const Options& options) {
   return std::tuple(options.zero_stage, options.offload_param, options.offload_optimizer, options.activation_offloading,
-                    options.gradient_checkpointing, options.precompute_ref_log_probs);
+                    options.gradient_checkpointing, options.precompute_ref_log_probs, options.expert_parallel);
 }
 
 }  // namespace
@@ -277,6 +300,7 @@ Options resolved(Options options, const Job& job, const Plan& plan, const Hardwa
   if (layout.offload_param || !scoring.offload_param) options.offload_param = layout.offload_param;
   if (layout.saving_layers % job.policy.architecture.depth() == 0)
     options.gradient_checkpointing = layout.saving_layers == 0;
+  if (job.experts() > 0) options.expert_parallel = layout.expert_parallel;
   options.offload_optimizer = layout.offload_optimizer;
   options.activation_offloading = layout.offloads_activations;
   options.precompute_ref_log_probs = layout.precomputes_reference;

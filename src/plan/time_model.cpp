@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "src/model/token_exchange.hpp"
+
 namespace dpo {
 namespace {
 
@@ -12,11 +14,28 @@ constexpr double kMixerSlowdown = 2.8;  // of attention's operations, beside tho
 constexpr double kExpertSlowdown = 1.15;    // likewise of the experts' products
 constexpr double kSm80ExpertRate = 220e12;  // the most that they reach without Hopper's twin
 
+// Where ranks share out the experts. Both are assumed, not measured.
+constexpr double kBusiestRank = 1.2;       // its rows, beside those of a rank with as many experts and an even load
+constexpr double kExchangeLatency = 2e-5;  // seconds
+
 double bytes_of(const ModelLayout& layout, std::int64_t UnitLayout::*member = &UnitLayout::bytes) {
   std::int64_t sum = 0;
   for (const UnitLayout& unit : layout.units) sum += unit.*member;
   return static_cast<double>(sum);
 }
+
+/// The bytes of a layout that one rank computes with.
+struct UsedBytes {
+  explicit UsedBytes(const ModelLayout& layout) {
+    for (const UnitLayout& unit : layout.units) {
+      common += static_cast<double>(unit.parts() == 1 ? unit.bytes : 0);
+      own_experts += static_cast<double>(unit.largest_part);
+    }
+  }
+  [[nodiscard]] double all() const { return common + own_experts; }
+
+  double common = 0, own_experts = 0;
+};
 
 /// One rank's mean step.
 class Step {
@@ -44,9 +63,9 @@ class Step {
     const bool has_reference = job_.reference_kind != ReferenceKind::none;
     const double references = !has_reference ? 0 : layout_.precomputes_reference ? 1 / workload_.visits : 1;
     const ModelLayout& reference_units = units_.reference ? *units_.reference : units_.base;
-    const double reference = references * overlap(pass(workload_.reference_cost, workload_.reference_work, 1, 1, 1) +
-                                                      dequantizing(reference_units),
-                                                  fetching(reference_units, false));
+    const double reference = references * travelling(pass(workload_.reference_cost, workload_.reference_work, 1, 1, 1) +
+                                                         exchanging(job_.reference, 2) + dequantizing(reference_units),
+                                                     fetching(reference_units, false));
     const double fetch =
         fetching(units_.base, job_.trains_all()) + (units_.adapter ? fetching(*units_.adapter, true) : 0);
     const auto layers = static_cast<double>(job_.policy.architecture.depth());
@@ -54,7 +73,8 @@ class Step {
     const double attention = std::max(0.0, static_cast<double>(layout_.attention_layers) / layers - saving);
     // Attention's output is about as wide as a layer's input.
     const double offload = layout_.offloads_activations ? (1 + attention) * hidden_bytes() / speed_.host_link : 0;
-    const double forward = overlap(policy_pass(1, 1, 1) + dequantizing(units_.base), fetch + offload);
+    const double forward =
+        travelling(policy_pass(1, 1, 1) + exchanging(job_.policy, 2) + dequantizing(units_.base), fetch + offload);
     if (!job_.trains) return reference + forward;
 
     const double matmuls = job_.trains_all() || job_.policy.has_dora() ? 2 : 1;  // DoRA needs its product again
@@ -64,10 +84,14 @@ class Step {
     const double attention_again = again - attention + std::min(in_gradients, attention / waves_);
     const double selective = in_gradients + (layout_.recomputes_selectively ? saving : 0);
     const double head = (job_.trains_head() ? 2 : 1) + (layout_.saving_layers > 0 ? 0 : 1);
+    // Experts that are shared out save nothing, and so make their first product again in every layer.
+    const double exchange = layout_.expert_parallel == 1
+                                ? 0
+                                : exchanging(job_.policy, 3) + (1 - again) * 2 / 3 * expert_products(workload_.cost);
     const double backward =
-        overlap(policy_pass(matmuls + 0.75 * again, 2.5 + attention_again, head, job_.trains_all() ? 2 : 1) +
-                    selective * recomputing() + dequantizing(units_.base),
-                fetch + offload + reducing());
+        travelling(policy_pass(matmuls + 0.75 * again, 2.5 + attention_again, head, job_.trains_all() ? 2 : 1) +
+                       exchange + selective * recomputing() + dequantizing(units_.base),
+                   fetch + offload + reducing());
     // Activations get little of the link until a shared update is over.
     const bool is_held_up = layout_.offloads_activations && layout_.shares_update();
     const double first_passes = (is_held_up ? 0 : forward / waves_) + (layout_.precomputes_reference ? 0 : reference);
@@ -87,10 +111,11 @@ class Step {
     const double kept = rows * static_cast<double>(kept_bytes(units_.layers, job_.compute_type, seen));
     const double converted = (job_.fp8.forward ? 3 * workload_.cost.linear_weights : 0) +
                              2.3 * bytes_of(units_.base, &UnitLayout::experts_bytes);
-    const double each_pass =
-        overlap(rows * workload_.cost.work(0, 1, 1).total() / speed_.matmul, bytes_of(units_.base) / speed_.memory) +
-        (kept + (layout_.converts_once ? 0 : converted)) / speed_.memory +
-        (dequantizing(units_.base) + fetching(units_.base, job_.trains_all())) / waves_;
+    const double each_pass = overlap(rows * workload_.cost.work(0, 1, 1).total() / speed_.matmul,
+                                     UsedBytes(units_.base).all() / speed_.memory) +
+                             exchanging(job_.policy, 2, rows, 1) +
+                             (kept + (layout_.converts_once ? 0 : converted)) / speed_.memory +
+                             (dequantizing(units_.base) + fetching(units_.base, job_.trains_all())) / waves_;
     const double prompts = static_cast<double>(load.parts_of_rank(hardware_.ranks)) *
                            workload_.cost.work(0, prompt, 0).total() / speed_.matmul;
     return load.times_per_step * (prompts + samples / rows * static_cast<double>(load.new_tokens) * each_pass);
@@ -116,16 +141,53 @@ class Step {
     return operations * slowdown / (speed_.matmul * busy_) + (layers * moved + rounding) / speed_.memory +
            beyond_dense(cost, layers, gradients > 1);
   }
-  /// What experts add to so many `products`: they are slower, and each chunk reads all experts, after dequantizing
-  /// them. If they are trained, it adds to all their gradients too.
+  /// What experts add to so many `products`: they are slower, and each round reads all of a rank's experts, after
+  /// dequantizing them. If they are trained, it adds to all their gradients too.
   [[nodiscard]] double beyond_dense(const ModelCost& cost, double products, bool are_trained) const {
-    const double rate =
-        std::min(speed_.matmul / kExpertSlowdown, hardware_.capability == 90 ? INFINITY : kSm80ExpertRate);
-    const double slower = hardware_.is_gpu ? 2 * cost.expert_weights * tokens_ * (1 / rate - 1 / speed_.matmul) : 0;
+    const double slower = unevenness() * expert_products(cost) - 2 * cost.expert_weights * tokens_ / speed_.matmul;
     const double bytes =
         products * static_cast<double>(size_of(job_.compute_type)) * (job_.policy.format == Format::dense ? 1 : 2.3) +
         (are_trained ? 6 : 0);
-    return products * slower + chunks_ * cost.all_expert_weights * bytes / speed_.memory;
+    return products * slower + rounds() / layout_.expert_parallel * cost.all_expert_weights * bytes / speed_.memory;
+  }
+  [[nodiscard]] double expert_products(const ModelCost& cost) const {
+    const double on_gpu =
+        std::min(speed_.matmul / kExpertSlowdown, hardware_.capability == 90 ? INFINITY : kSm80ExpertRate);
+    return 2 * cost.expert_weights * tokens_ / (hardware_.is_gpu ? on_gpu : speed_.matmul);
+  }
+  /// All ranks wait for the one whose experts get the most rows.
+  [[nodiscard]] double unevenness() const {
+    const std::int64_t split = layout_.expert_parallel, experts = job_.experts();
+    if (split == 1 || experts == 0) return 1;
+    return kBusiestRank * static_cast<double>(round_up(experts, split)) / static_cast<double>(experts);
+  }
+  /// Of TokenExchange, in a pass over all chunks; without it, the chunks.
+  [[nodiscard]] double rounds() const {
+    const auto each =
+        static_cast<double>(tokens_in_round(layout_.chunk.tokens, layout_.expert_parallel, hardware_.is_gpu));
+    return chunks_ * std::ceil(tokens_ / chunks_ / each);
+  }
+  /// A token goes to every rank of its group, and a sum comes back from each: those are 2 `trips`, and with the
+  /// gradient 3. Nothing hides them.
+  [[nodiscard]] double exchanging(const ModelSpec& model, double trips, double tokens, double in_rounds) const {
+    const int split = layout_.expert_parallel;
+    if (split == 1) return 0;
+    double seconds = 0;
+    for (const LayerSpec& layer : model.architecture.layers) {
+      for (const SublayerSpec& sublayer : layer) {
+        const auto* block = std::get_if<ExpertsSpec>(&sublayer.block);
+        if (block == nullptr || block->ranks == 1) continue;
+        const auto row = static_cast<double>(model.architecture.hidden_size * size_of(job_.compute_type));
+        const auto routes =
+            static_cast<double>(block->router.top_k * size_of(DType::float32) * (trips > 2 ? 2 + kRowParts : 2));
+        seconds +=
+            among(split, split * tokens * (trips * row + routes)) + in_rounds * (2 * trips - 1) * kExchangeLatency;
+      }
+    }
+    return seconds;
+  }
+  [[nodiscard]] double exchanging(const ModelSpec& model, double trips) const {
+    return exchanging(model, trips, tokens_, rounds());
   }
   [[nodiscard]] double policy_pass(double layers, double mixers, double head, double gradients = 0) const {
     return pass(workload_.cost, workload_.work, layers, mixers, head, gradients);
@@ -149,8 +211,14 @@ class Step {
     return std::max(compute, traffic) + (hardware_.is_gpu ? 0.15 : 1) * std::min(compute, traffic);
   }
 
-  [[nodiscard]] double among(int ranks, double bytes) const {
-    return bytes * (ranks - 1) / ranks / (ranks > hardware_.ranks_in_node ? speed_.network : speed_.node_link);
+  /// Collectives run in one order, so an exchange of tokens waits for the weights and gradients that set out before it.
+  [[nodiscard]] double travelling(double compute, double traffic) const {
+    return layout_.expert_parallel > 1 ? compute + traffic : overlap(compute, traffic);
+  }
+
+  /// The ranks are `stride` apart.
+  [[nodiscard]] double among(int ranks, double bytes, int stride = 1) const {
+    return bytes * (ranks - 1) / ranks / (ranks * stride > hardware_.ranks_in_node ? speed_.network : speed_.node_link);
   }
 
   [[nodiscard]] double dequantizing(const ModelLayout& layout) const {
@@ -162,17 +230,24 @@ class Step {
     const int ranks = !is_split                                   ? 1
                       : layout_.shards_within_node && !is_trained ? hardware_.ranks_in_node
                                                                   : hardware_.ranks;
-    const double bytes = bytes_of(layout);
-    return waves_ * (among(ranks, bytes) + (layout_.offload_param ? bytes / ranks / speed_.host_link : 0));
+    const UsedBytes bytes(layout);
+    const int split = layout_.expert_parallel, alike = ranks == hardware_.ranks ? ranks / split : 1;
+    const double uploaded = layout_.offload_param ? bytes.common / ranks + bytes.own_experts / alike : 0;
+    return waves_ * (among(ranks, bytes.common) + among(alike, bytes.own_experts, split) + uploaded / speed_.host_link);
   }
 
   [[nodiscard]] double owned_bytes() const {
-    return bytes_of(*units_.trained_floats) / (layout_.zero_stage == 0 ? 1 : hardware_.ranks);
+    const ModelLayout& floats = *units_.trained_floats;
+    return layout_.zero_stage == 0 ? UsedBytes(floats).all() : bytes_of(floats) / hardware_.ranks;
   }
 
   [[nodiscard]] double reducing() const {
     const bool is_on_host = layout_.offload_optimizer && layout_.offload_param;
-    const double once = among(hardware_.ranks, bytes_of(*units_.trained_floats)) * (layout_.zero_stage == 0 ? 2 : 1);
+    const UsedBytes bytes(*units_.trained_floats);
+    const int split = layout_.expert_parallel;
+    const double once =
+        (among(hardware_.ranks, bytes.common) + among(hardware_.ranks / split, bytes.own_experts, split)) *
+        (layout_.zero_stage == 0 ? 2 : 1);
     return (layout_.zero_stage >= 2 || is_on_host ? waves_ : 1) *
            (once + (is_on_host ? 2 * owned_bytes() / speed_.host_link : 0));
   }

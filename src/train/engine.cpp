@@ -25,16 +25,16 @@ Balancing balancing_of(const Job& job, const Layout& layout, int ranks) {
     const Layers layers(model.architecture);
     return std::ranges::any_of(layers.blocks(), &Block::communicates);
   };
-  const bool in_lockstep = communicates(job.policy) || communicates(job.reference);
+  const bool in_lockstep = job.expert_parallel > 1 || communicates(job.policy) || communicates(job.reference);
   return {ranks, layout.chunk, layout.chunks_per_wave, layout.fills_first_wave(), in_lockstep ? ranks : 1};
 }
 
 }  // namespace
 
-Engine::Engine(const RankContext& context, Job job, const Sources& sources, const Phase& phase,
+Engine::Engine(const RankContext& context, const Job& job, const Sources& sources, const Phase& phase,
                const Workload& workload, const Hardware& hardware, const Options& options)
     : context_(context),
-      job_(std::move(job)),
+      job_(job.with_experts_on(phase.layout.expert_parallel)),
       objective_(make_objective(options, options)),
       cost_(job_.policy.architecture),
       balancing_(balancing_of(job_, phase.layout, hardware.ranks)),
@@ -45,7 +45,8 @@ Engine::Engine(const RankContext& context, Job job, const Sources& sources, cons
               {options.adam_beta1, options.adam_beta2, options.adam_epsilon, options.weight_decay,
                uses_lora(options) ? options.loraplus_lr_ratio.value_or(1) : 1}),
       decoder_(context.backend, job_.policy.architecture, *buffers_.decoder),
-      feed_(context.backend, buffers_) {
+      feed_(context.backend, buffers_),
+      expert_group_(context, job_.expert_parallel) {
   Watchdog::expect_steps_of(phase.step_seconds);
   if (buffers_.sampling) sampler_.emplace(context, job_, *buffers_.sampling);
   if (buffers_.reference_decoder) {
@@ -67,7 +68,7 @@ std::vector<ExampleResult> Engine::run(const Batch& batch, Task task, std::uint6
     runs_reference = false;
   }
   for (const WavePlan& plan : waves) {
-    Wave wave = feed_.send(plan);
+    Wave wave = send(plan);
     wave.starts_step = &plan == &waves.front();
     if (task == Task::differentiate) gradients().begin_wave(wave, &plan == &waves.back());
     if (runs_reference) run_reference(wave);
@@ -91,9 +92,15 @@ std::vector<WavePlan> Engine::waves_of(std::span<const Example> examples, std::s
   return balance(step, cost_, balancing_)[context_.world.rank()];
 }
 
+Wave Engine::send(const WavePlan& plan) {
+  Wave wave = feed_.send(plan);
+  expert_group_.join(wave);
+  return wave;
+}
+
 void Engine::score_references_ahead(std::vector<WavePlan>& waves) {
   for (const WavePlan& plan : waves) {
-    const Wave wave = feed_.send(plan);
+    const Wave wave = send(plan);
     run_reference(wave);
     feed_.fetch_results(wave);
   }

@@ -10,6 +10,7 @@
 #include "src/train/models.hpp"
 #include "src/train/objective.hpp"
 #include "src/train/wave_feed.hpp"
+#include "src/zero/expert_group.hpp"
 
 namespace dpo {
 
@@ -24,8 +25,8 @@ struct Batch {
 /// batch's order.
 class Engine {
  public:
-  Engine(const RankContext& context, Job job, const Sources& sources, const Phase& phase, const Workload& workload,
-         const Hardware& hardware, const Options& options);
+  Engine(const RankContext& context, const Job& job, const Sources& sources, const Phase& phase,
+         const Workload& workload, const Hardware& hardware, const Options& options);
 
   /// Fills in `reference_logp` alone.
   std::vector<ExampleResult> score_reference(const Batch& batch) { return run(batch, Task::score_reference); }
@@ -55,6 +56,7 @@ class Engine {
   std::vector<ExampleResult> run(const Batch& batch, Task task, std::uint64_t dropout_seed = 0);
   [[nodiscard]] std::vector<WavePlan> waves_of(std::span<const Example> examples,
                                                std::span<const std::int64_t> indices) const;
+  Wave send(const WavePlan& plan);
   void score_references_ahead(std::vector<WavePlan>& waves);
   void run_reference(const Wave& wave);
   void run_policy(const Wave& wave, Task task, const Dropout& dropout, std::int64_t examples);
@@ -73,6 +75,7 @@ class Engine {
   std::optional<Decoder> reference_decoder_;
   std::optional<Sampler> sampler_;
   WaveFeed feed_;
+  ExpertGroup expert_group_;
 };
 
 }  // namespace dpo

@@ -8,7 +8,7 @@ namespace {
 void load_frozen(const Loader& loader, WeightStore& store, const WeightSource& source) {
   store.begin_change();
   for (int unit = 0; unit < store.units(); ++unit) {
-    loader.load(store.layout().units[unit], source, store.placement().sharding.group, store.shard(unit));
+    loader.load(store.layout().units[unit], source, store.placement(unit).sharding.group, store.shard(unit));
     store.publish(unit, Stream::compute);
   }
 }

@@ -145,7 +145,12 @@ void PreparedRun::set_evaluation(Examples examples) {
 const RankContext& PreparedRun::context() {
   if (context_) return *context_;
   if (machine_.hidden_gpus()) say_("warning: " + *machine_.hidden_gpus());
-  context_.emplace(machine_.start());
+  const int split = spec_->plan.main.layout.expert_parallel;
+  std::vector<GroupUse> groups;
+  if (split > 1) groups = {{Group::consecutive(split), /*with_all_to_all=*/true}, {Group::strided(split)}};
+  context_.emplace(machine_.start(groups));
+  // Any later plan must do with the groups that are open.
+  if (spec_->job.experts() > 0) options_.expert_parallel = spec_->options.expert_parallel = split;
   if (spec_->hardware != machine_.hardware()) {
     spec_->hardware = machine_.hardware();
     spec_->plan = make_plan(spec_->job, spec_->workload, spec_->hardware, spec_->options);

@@ -1,6 +1,7 @@
 #include "src/train/run_spec.hpp"
 
 #include <fmt/core.h>
+#include <fmt/ranges.h>
 
 #include <cmath>
 
@@ -20,6 +21,22 @@ void require_pairs(std::span<const Example> examples) {
       fmt::format("line {} of the data has one answer, and a reward model is trained on pairs. Give each row `chosen` "
                   "and `rejected`, or for labelled answers set objective: kto.",
                   single->line));
+}
+
+/// A dense judge or result takes the options of a run with experts, so only training refuses the option for one.
+void check_expert_parallel(const Job& job, const Hardware& hardware, std::int64_t count) {
+  const std::int64_t experts = job.experts();
+  if (experts == 0 && count > 1 && job.trains)
+    throw InputError("expert_parallel: the model has no experts to share out. Set expert_parallel: auto.");
+  if (experts == 0 || (count <= experts && hardware.ranks % count == 0)) return;
+  std::vector<int> counts;
+  for (int other = 1; other <= std::min<std::int64_t>(experts, hardware.ranks); ++other) {
+    if (hardware.ranks % other == 0) counts.push_back(other);
+  }
+  const std::string cause = count > experts ? fmt::format("is more than a layer's {} experts", experts)
+                                            : fmt::format("does not divide the number of ranks, {}", hardware.ranks);
+  throw InputError(
+      fmt::format("expert_parallel: {} {}. Set it to auto or {}.", count, cause, fmt::join(counts, " or ")));
 }
 
 /// The rows that fill so many sequences of `max_length`, on average.
@@ -59,6 +76,7 @@ RunSpec RunSpec::make(Options options, Job job, Sources sources, std::span<const
     workload.longest = std::max(workload.longest, workload.longest_tokens - 1);
   }
   check_lengths(job, workload);
+  check_expert_parallel(job, hardware, options.expert_parallel.value_or(1));
   const Plan plan = make_plan(job, workload, hardware, options);
   return {std::move(options), std::move(job), std::move(sources), training, evaluation, hardware, workload, plan};
 }

@@ -12,15 +12,16 @@ std::int64_t whole_elements(const UnitLayout& floats, int ranks) { return owned_
 GradientBuffers::GradientBuffers(Arena& arena, const ModelLayout& floats, const GradientPlacement& where)
     : layout(floats), placement(where) {
   for (const UnitLayout& unit : layout.units) {
-    sums.push_back(arena.take(
-        Part::gradients, placement.is_on_host ? Memory::pinned : Memory::device, DType::float32,
-        placement.is_whole ? whole_elements(unit, placement.ranks) : owned_elements(unit, placement.owners)));
+    const GradientPlacement own = placement.of(unit);
+    sums.push_back(arena.take(Part::gradients, placement.is_on_host ? Memory::pinned : Memory::device, DType::float32,
+                              own.is_whole ? whole_elements(unit, own.among.ranks) : owned_elements(unit, own.owners)));
   }
   const auto take_slot = [&](std::int64_t elements) {
     return arena.take(Part::scratch, Memory::device, DType::float32, elements);
   };
   const auto passing = [&](const UnitLayout& unit) {
-    return placement.is_whole ? 0 : whole_elements(unit, placement.ranks);
+    const GradientPlacement own = placement.of(unit);
+    return own.is_whole ? 0 : whole_elements(unit, own.among.ranks);
   };
   for (const std::int64_t elements : layout.largest_by_lane(passing)) {
     const bool take_turns = std::ranges::count(layout.units, std::ssize(slots), &UnitLayout::lane) > 1;
@@ -42,24 +43,24 @@ void GradientStore::begin_wave(const Wave& wave, bool is_last) {
 }
 
 Tensor GradientStore::whole(int unit) const {
-  if (buffers_.placement.is_whole) return buffers_.sums[unit];
+  if (placement(unit).is_whole) return buffers_.sums[unit];
   return buffers_.slots[lane_of(unit)][lanes_[lane_of(unit)].in_use].top(
-      whole_elements(buffers_.layout.units[unit], buffers_.placement.ranks));
+      whole_elements(buffers_.layout.units[unit], placement(unit).among.ranks));
 }
 
 Tensor GradientStore::own_part(int unit, const Tensor& all) const {
-  const GradientPlacement& placement = buffers_.placement;
-  const std::int64_t count = owned_elements(buffers_.layout.units[unit], placement.owners);
-  return all.row_range(placement.owners > 1 ? context_.world.rank() * count : 0, count);
+  const GradientPlacement own = placement(unit);
+  const std::int64_t count = owned_elements(buffers_.layout.units[unit], own.owners);
+  return all.row_range(own.owners > 1 ? rank_in(own.among.group, context_.world) * count : 0, count);
 }
 
 Tensor GradientStore::shard(int unit) const {
-  return buffers_.placement.is_whole ? own_part(unit, buffers_.sums[unit]) : buffers_.sums[unit];
+  return placement(unit).is_whole ? own_part(unit, buffers_.sums[unit]) : buffers_.sums[unit];
 }
 
 UnitTensors GradientStore::open(int unit) {
   if (!buffers_.sums[unit]) return {};
-  const bool is_whole = buffers_.placement.is_whole;
+  const bool is_whole = placement(unit).is_whole;
   if (!is_whole) {
     Lane& lane = lanes_[lane_of(unit)];
     lane.in_use = buffers_.slots[lane_of(unit)][1] ? 1 - lane.in_use : 0;
@@ -68,16 +69,16 @@ UnitTensors GradientStore::open(int unit) {
   }
   // Not earlier: a host update reads the last step's sums until this unit's weights have been fetched.
   if (!is_whole || !is_started_[unit]) context_.backend.zero(whole(unit), Stream::compute);
-  return buffers_.layout.units[unit].tensors_in(whole(unit).data);
+  return buffers_.layout.units[unit].tensors_in(whole(unit).data, nullptr, context_.world.rank());
 }
 
 void GradientStore::close(int unit, bool is_complete) {
   if (!buffers_.sums[unit]) return;
   Backend& backend = context_.backend;
-  if (buffers_.placement.is_whole) {
-    if (is_last_wave_ && is_complete) reduce(whole(unit));
+  if (placement(unit).is_whole) {
+    if (is_last_wave_ && is_complete) reduce(unit);
   } else {
-    reduce(whole(unit));
+    reduce(unit);
     const Tensor reduced = own_part(unit, whole(unit));
     if (is_started_[unit]) {
       backend.blend(buffers_.sums[unit], 1, reduced, 1, Stream::outbound);
@@ -91,13 +92,14 @@ void GradientStore::close(int unit, bool is_complete) {
   if (is_last_wave_ && is_complete) on_whole_(unit, tokens_);
 }
 
-void GradientStore::reduce(const Tensor& all) {
+void GradientStore::reduce(int unit) {
+  const GradientPlacement own = placement(unit);
   const Delayed delayed(context_.backend, travel_delay());
   context_.backend.record(computed_, Stream::compute);
   context_.backend.wait(Stream::outbound, computed_);
-  context_.collectives.reduce_scatter(Group::all, all, Stream::outbound);
+  context_.collectives.reduce_scatter(own.among.group, whole(unit), Stream::outbound);
   // Rather than an all-reduce, which need not give every rank the same bits.
-  if (buffers_.placement.owners == 1) context_.collectives.all_gather(Group::all, all, Stream::outbound);
+  if (own.owners == 1) context_.collectives.all_gather(own.among.group, whole(unit), Stream::outbound);
 }
 
 std::vector<double> GradientStore::finish() {
@@ -122,7 +124,10 @@ std::vector<double> GradientStore::finish() {
                  Stream::compute);
     backend.synchronize(Stream::compute);
   }
-  if (buffers_.placement.owners == 1 && !context_.world.leads()) std::ranges::fill(squares, 0.0);
+  for (int unit = 0; unit < std::ssize(squares); ++unit) {
+    const GradientPlacement own = placement(unit);
+    if (own.owners == 1 && rank_in(own.among.group, context_.world) > 0) squares[unit] = 0;  // another has the same
+  }
   context_.world.sum(squares);
   return squares;
 }

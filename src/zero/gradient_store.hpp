@@ -15,10 +15,16 @@ namespace dpo {
 /// Whole gradients add up on the device and are reduced once a step. Any others are reduced once a wave, and only
 /// this rank's shard is kept.
 struct GradientPlacement {
-  int owners = 1;  ///< ranks that share out the update: all of them, or 1 under ZeRO-0
-  int ranks = 1;
+  int owners = 1;  ///< ranks that share out the update: all of `among`, or 1 under ZeRO-0
+  Sharding among;  ///< whose gradients add up
   bool is_whole = true;
   bool is_on_host = false;
+
+  /// That of one unit. A part that only one rank keeps has had all its tokens there, and is whole as it is.
+  [[nodiscard]] GradientPlacement of(const UnitLayout& unit) const {
+    const Sharding own = among.of_part(unit.parts());
+    return {std::min(owners, own.ranks), own, is_whole || (own.ranks == 1 && !is_on_host), is_on_host};
+  }
 };
 
 struct GradientBuffers {
@@ -63,10 +69,15 @@ class GradientStore final : public Gradients {
   };
 
   [[nodiscard]] int lane_of(int unit) const { return buffers_.layout.units[unit].lane; }
-  [[nodiscard]] Delay travel_delay() const { return buffers_.placement.ranks > 1 ? Delay::collectives : Delay::copies; }
+  [[nodiscard]] GradientPlacement placement(int unit) const {
+    return buffers_.placement.of(buffers_.layout.units[unit]);
+  }
+  [[nodiscard]] Delay travel_delay() const {
+    return buffers_.placement.among.ranks > 1 ? Delay::collectives : Delay::copies;
+  }
   [[nodiscard]] Tensor whole(int unit) const;
   [[nodiscard]] Tensor own_part(int unit, const Tensor& all) const;
-  void reduce(const Tensor& all);
+  void reduce(int unit);
 
   RankContext context_;
   GradientBuffers buffers_;

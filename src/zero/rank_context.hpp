@@ -18,6 +18,13 @@ struct RankContext {
 struct Sharding {
   Group group = Group::self;
   int ranks = 1;
+
+  /// For a unit of which each of so many consecutive ranks keeps another part: those that keep the same one. Within
+  /// a node, a part is not cut further.
+  [[nodiscard]] Sharding of_part(int parts) const {
+    if (parts == 1) return *this;
+    return group == Group::all && ranks > parts ? Sharding{Group::strided(parts), ranks / parts} : Sharding{};
+  }
 };
 
 }  // namespace dpo

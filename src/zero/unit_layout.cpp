@@ -5,6 +5,29 @@ namespace {
 
 constexpr std::int64_t kAlignedElements = 128;
 
+void cut_into_parts(UnitLayout& unit) {
+  const StoredParameter& stored = unit.parameters.front();
+  const Stack& stack = stored.parameter.stack;
+  const StoredPiece& piece = stored.pieces.front();  // all are alike
+  const std::int64_t expert_values = stack.rows * stored.matrix.columns;
+  const std::int64_t piece_values = stored.matrix.elements() / std::ssize(stored.pieces);
+  const auto in_piece = [&](std::int64_t expert) { return expert * expert_values % piece_values; };
+  const auto offset_of = [&](std::int64_t expert) {
+    return expert * expert_values / piece_values * piece.bytes() +
+           ceil_div(in_piece(expert), piece.record_values) * piece.record_bytes;
+  };
+  std::int64_t most_experts = 0;
+  for (int member = 0; member < stack.ranks; ++member) {
+    std::int64_t first = stack.first_of(member);
+    while (in_piece(first) % piece.record_values != 0) --first;
+    const std::int64_t end = stack.first_of(member + 1);
+    unit.stack_parts.push_back({{offset_of(first), offset_of(end)}, first, end});
+    unit.largest_part = std::max(unit.largest_part, unit.stack_parts.back().bytes.size());
+    most_experts = std::max(most_experts, end - first);
+  }
+  if (stored.is_quantized) unit.experts_bytes = most_experts * expert_values * size_of(stored.matrix.type);
+}
+
 void append(UnitLayout& unit, const Parameter& parameter, DType type, std::int64_t lora_columns) {
   const auto is_quantized = [](const Piece& piece) { return piece.format != Format::dense; };
   StoredParameter stored{parameter, std::ranges::any_of(parameter.pieces, is_quantized)};
@@ -29,11 +52,26 @@ void append(UnitLayout& unit, const Parameter& parameter, DType type, std::int64
   if (parameter.decays()) unit.decaying_bytes = unit.bytes;
   unit.lane = parameter.lane;
   unit.parameters.push_back(std::move(stored));
+  if (parameter.role == Role::experts && parameter.stack.ranks > 1) cut_into_parts(unit);
 }
 
 }  // namespace
 
-UnitTensors UnitLayout::tensors_in(std::byte* unit, std::byte* dequantized) const {
+ByteRange UnitLayout::shard_of(int rank, int index, std::int64_t size) const {
+  const ByteRange part = part_of(rank);
+  return part.within({part.begin + index * size, part.begin + (index + 1) * size});
+}
+
+std::vector<RankShard> UnitLayout::shards(int ranks) const {
+  std::vector<RankShard> all;
+  for (int part = 0; part < parts(); ++part) {
+    for (int rank = part; rank < ranks; rank += parts())
+      all.push_back({rank, shard_of(rank, rank / parts(), shard_bytes(ranks / parts()))});
+  }
+  return all;
+}
+
+UnitTensors UnitLayout::tensors_in(std::byte* unit, std::byte* dequantized, int rank) const {
   UnitTensors tensors;
   for (const StoredParameter& stored : parameters) {
     Tensor& tensor = tensors.at(stored.parameter.module).*stored.parameter.member;
@@ -48,6 +86,13 @@ UnitTensors UnitLayout::tensors_in(std::byte* unit, std::byte* dequantized) cons
         Tensor::dense(unit + place.offset, DType::uint8, place.bytes() * std::ssize(stored.pieces)), piece.format,
         piece.rows, place.bytes()};
   }
+  if (stack_parts.empty()) return tensors;
+  const StackPart& part = stack_parts[rank % parts()];
+  const Parameter& stack = parameters.front().parameter;
+  ModuleTensors& own = tensors.at(stack.module);
+  own.first_expert = part.first_expert;
+  own.weight.rows = (part.end_expert - part.first_expert) * stack.stack.rows;
+  own.quantized.records = own.quantized.records.top(part.bytes.size());
   return tensors;
 }
 

@@ -31,7 +31,32 @@ struct StoredParameter {
   [[nodiscard]] bool is_dequantized() const { return is_quantized && parameter.role != Role::experts; }
 };
 
-/// A unit is one flat buffer. Ranks cut it into equal runs of bytes, wherever those fall.
+/// Bytes [begin, end) of a unit.
+struct ByteRange {
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+
+  [[nodiscard]] std::int64_t size() const { return std::max<std::int64_t>(0, end - begin); }
+  [[nodiscard]] ByteRange within(ByteRange other) const {
+    return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
+};
+
+/// What one rank keeps of a stack of experts. It starts where both an expert and a record do, so quantized parts may
+/// overlap.
+struct StackPart {
+  ByteRange bytes;
+  std::int64_t first_expert = 0, end_expert = 0;
+};
+
+struct RankShard {
+  int rank = 0;
+  ByteRange bytes;
+};
+
+/// A unit is one flat buffer. Ranks cut it into equal runs of bytes, wherever those fall. A stack of experts that ranks
+/// share out is a unit of its own, and is first cut into parts: rank r has only part r % parts(), and treats that as
+/// the whole.
 struct UnitLayout {
   std::vector<StoredParameter> parameters;
   int lane = 0;  ///< its place among its layer's units. Those of one lane take turns in the same buffers
@@ -41,9 +66,23 @@ struct UnitLayout {
   std::int64_t dequantized_bytes = 0;
   std::int64_t experts_bytes = 0;  ///< that its quantized experts would take beside those
   std::int64_t alignment = 0;
+  std::vector<StackPart> stack_parts;
+  std::int64_t largest_part = 0;  ///< in bytes
 
-  [[nodiscard]] std::int64_t shard_bytes(int ranks) const { return round_up(ceil_div(bytes, ranks), alignment); }
-  [[nodiscard]] UnitTensors tensors_in(std::byte* unit, std::byte* dequantized = nullptr) const;
+  [[nodiscard]] int parts() const { return std::max(1, static_cast<int>(stack_parts.size())); }
+  [[nodiscard]] ByteRange part_of(int rank) const {
+    return stack_parts.empty() ? ByteRange{0, bytes} : stack_parts[rank % parts()].bytes;
+  }
+  /// `ranks` are those that have the same part.
+  [[nodiscard]] std::int64_t shard_bytes(int ranks) const {
+    return round_up(ceil_div(stack_parts.empty() ? bytes : largest_part, ranks), alignment);
+  }
+  /// What is in the `index`-th shard of that size of the rank's part. The rest of the shard is padding.
+  [[nodiscard]] ByteRange shard_of(int rank, int index, std::int64_t size) const;
+  /// The shards of all `ranks` of a job, in the order of their bytes.
+  [[nodiscard]] std::vector<RankShard> shards(int ranks) const;
+  /// `unit` is the part of `rank`.
+  [[nodiscard]] UnitTensors tensors_in(std::byte* unit, std::byte* dequantized = nullptr, int rank = 0) const;
 };
 
 /// Trained layouts of one list agree element for element whatever their type, shards included. So one index serves

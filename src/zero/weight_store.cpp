@@ -11,9 +11,10 @@ StoreBuffers::StoreBuffers(Arena& arena, Part part, const ModelLayout& model, co
     : layout(model), placement(where) {
   const int ranks = placement.sharding.ranks;
   for (const UnitLayout& unit : layout.units) {
-    const std::int64_t shard = unit.shard_bytes(ranks);
+    const Placement own = placement.of(unit);
+    const std::int64_t shard = unit.shard_bytes(own.sharding.ranks);
     homes.push_back(arena.take(part, placement.is_on_host ? Memory::pinned : Memory::device, DType::uint8,
-                               placement.is_resident ? shard * ranks : shard));
+                               own.is_resident ? shard * own.sharding.ranks : shard));
     const std::int64_t vectors = layout.is_trained ? (unit.bytes - unit.matrix_bytes) / size_of(layout.type) : 0;
     fp32_vectors.push_back(arena.take(part, Memory::device, DType::float32,
                                       round_up(vectors, ranks * kShardAlignment / size_of(DType::float32))));
@@ -22,7 +23,8 @@ StoreBuffers::StoreBuffers(Arena& arena, Part part, const ModelLayout& model, co
     return arena.take(Part::scratch, Memory::device, DType::uint8, bytes);
   };
   const auto gathered = [&](const UnitLayout& unit) {
-    return placement.is_resident ? 0 : unit.shard_bytes(ranks) * ranks;
+    const Placement own = placement.of(unit);
+    return own.is_resident ? 0 : unit.shard_bytes(own.sharding.ranks) * own.sharding.ranks;
   };
   for (const std::int64_t bytes : layout.largest_by_lane(gathered)) {
     const bool take_turns = std::ranges::count(layout.units, std::ssize(slots), &UnitLayout::lane) > 1;
@@ -52,12 +54,12 @@ WeightStore::WeightStore(const RankContext& context, StoreBuffers buffers)
 }
 
 Tensor WeightStore::own_part(int unit, const Tensor& whole) const {
-  const std::int64_t bytes = layout().units[unit].shard_bytes(placement().sharding.ranks);
-  return whole.row_range(rank_in(placement().sharding.group, context_.world) * bytes, bytes);
+  const std::int64_t bytes = layout().units[unit].shard_bytes(placement(unit).sharding.ranks);
+  return whole.row_range(rank_in(placement(unit).sharding.group, context_.world) * bytes, bytes);
 }
 
 Tensor WeightStore::shard(int unit) const {
-  return placement().is_resident ? own_part(unit, buffers_.homes[unit]) : buffers_.homes[unit];
+  return placement(unit).is_resident ? own_part(unit, buffers_.homes[unit]) : buffers_.homes[unit];
 }
 
 void WeightStore::prefetch(int unit) {
@@ -65,7 +67,7 @@ void WeightStore::prefetch(int unit) {
   const int lane_index = layout().units[unit].lane;
   Lane& lane = lanes_[lane_index];
   const bool has_changed = state.change.valid();
-  const bool is_here = placement().is_resident ? !has_changed : lane.slot_of(unit) >= 0;
+  const bool is_here = placement(unit).is_resident ? !has_changed : lane.slot_of(unit) >= 0;
   if (layout().units[unit].bytes == 0 || is_here) return;
 
   Backend& backend = context_.backend;
@@ -74,17 +76,17 @@ void WeightStore::prefetch(int unit) {
     state.change.get();  // waits for this unit alone, so a host update overlaps the passes
     backend.wait(Stream::inbound, state.written);
   }
-  const Delayed delayed(backend, travel_delay());  // a GPU only queues this, and waits in acquire()
+  const Delayed delayed(backend, travel_delay(unit));  // a GPU only queues this, and waits in acquire()
   if (has_changed && layout().is_trained) fetch_fp32(unit);
   Tensor whole = buffers_.homes[unit];
-  if (!placement().is_resident) {
+  if (!placement(unit).is_resident) {
     const int free = buffers_.slots[lane_index][1] ? 1 - lane.in_use : 0;
     lane.units[free] = unit;
-    whole = buffers_.slots[lane_index][free].top(whole.rows * placement().sharding.ranks);
+    whole = buffers_.slots[lane_index][free].top(whole.rows * placement(unit).sharding.ranks);
     backend.wait(Stream::inbound, lane.released[free]);
     backend.copy(own_part(unit, whole), buffers_.homes[unit], Stream::inbound);
   }
-  context_.collectives.all_gather(placement().sharding.group, whole, Stream::inbound);
+  context_.collectives.all_gather(placement(unit).sharding.group, whole, Stream::inbound);
   backend.record(state.arrived, Stream::inbound);
   state.is_on_its_way = true;
 }
@@ -94,14 +96,15 @@ UnitTensors WeightStore::acquire(int unit) {
   if (stored.bytes == 0) return {};
   prefetch(unit);
   if (std::exchange(units_[unit].is_on_its_way, false)) {
-    const Delayed delayed(context_.backend, travel_delay());
+    const Delayed delayed(context_.backend, travel_delay(unit));
     context_.backend.wait(Stream::compute, units_[unit].arrived);
   }
   Lane& lane = lanes_[stored.lane];
-  if (!placement().is_resident) lane.in_use = lane.slot_of(unit);
-  const Tensor& whole = placement().is_resident ? buffers_.homes[unit] : buffers_.slots[stored.lane][lane.in_use];
+  if (!placement(unit).is_resident) lane.in_use = lane.slot_of(unit);
+  const Tensor& whole = placement(unit).is_resident ? buffers_.homes[unit] : buffers_.slots[stored.lane][lane.in_use];
   const bool stays = placement().stays_dequantized;
-  UnitTensors tensors = stored.tensors_in(whole.data, buffers_.dequantized[stays ? unit : stored.lane].data);
+  UnitTensors tensors =
+      stored.tensors_in(whole.data, buffers_.dequantized[stays ? unit : stored.lane].data, context_.world.rank());
   const bool is_dequantized = std::exchange(units_[unit].is_dequantized, stays);
   if (!is_dequantized) dequantize(stored, whole, tensors);
   if (stays) point_at_dense_experts(unit, tensors, !is_dequantized);

@@ -18,6 +18,12 @@ struct Placement {
   bool is_resident = true;
   bool is_on_host = false;
   bool stays_dequantized = false;  ///< for frozen weights that pass after pass reads, where there is room
+
+  /// That of one unit. A part that only one rank keeps has nowhere to travel from but the host.
+  [[nodiscard]] Placement of(const UnitLayout& unit) const {
+    const Sharding own = sharding.of_part(unit.parts());
+    return {own, is_resident || (own.ranks == 1 && !is_on_host), is_on_host, stays_dequantized};
+  }
 };
 
 struct StoreBuffers {
@@ -45,6 +51,7 @@ class WeightStore final : public Weights {
 
   [[nodiscard]] const ModelLayout& layout() const { return buffers_.layout; }
   [[nodiscard]] const Placement& placement() const { return buffers_.placement; }
+  [[nodiscard]] Placement placement(int unit) const { return placement().of(layout().units[unit]); }
   [[nodiscard]] int units() const { return static_cast<int>(units_.size()); }
   /// This rank's bytes. Write them only between begin_change() and publish().
   [[nodiscard]] Tensor shard(int unit) const;
@@ -76,8 +83,8 @@ class WeightStore final : public Weights {
     [[nodiscard]] int slot_of(int unit) const { return units[0] == unit ? 0 : units[1] == unit ? 1 : -1; }
   };
 
-  [[nodiscard]] Delay travel_delay() const {
-    return placement().sharding.ranks > 1 ? Delay::collectives : Delay::copies;
+  [[nodiscard]] Delay travel_delay(int unit) const {
+    return placement(unit).sharding.ranks > 1 ? Delay::collectives : Delay::copies;
   }
   [[nodiscard]] Tensor own_part(int unit, const Tensor& whole) const;
   void fetch_fp32(int unit) const;

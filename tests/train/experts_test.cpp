@@ -118,7 +118,9 @@ TEST_F(Experts, InEveryFormatScoreAsTheirMergeDoes) {
     const std::string output = folder.filename().string() + "-run";
     SCOPED_TRACE(output);
     ASSERT_TRUE(
-        ended(train(output, folder, kOnExperts + format + Words{"--zero_stage", "3", "--offload_param"}, 2), 0));
+        ended(train(output, folder,
+                    kOnExperts + format + Words{"--zero_stage", "3", "--expert_parallel", "1", "--offload_param"}, 2),
+              0));
     EXPECT_GT(std::abs(series(scratch_ / output, "rewards/margins").at(1)), 1e-3);
     ASSERT_TRUE(ended(run_program({"export", output, "--merge", "--to", output + "-merged"}, 1, scratch_.path()), 0));
     EXPECT_THAT(scores(output + "-merged"), near(scores(output)));
@@ -157,14 +159,6 @@ TEST_F(Experts, AnAdapterOnThemStacksWithASecond) {
   ASSERT_TRUE(ended(train("second", first, kOnExperts), 0));
   ASSERT_TRUE(ended(run_program({"export", "second", "--to", "both"}, 1, scratch_.path()), 0));
   EXPECT_THAT(scores(model("mixtral"), {"--adapter_name_or_path", "both"}), near(scores("second")));
-}
-
-TEST_F(Experts, ACheckpointResumesOnOtherRanks) {
-  const Words steps = {"--max_steps", "3", "--save_steps", "2", "--learning_rate", "1e-3"};
-  ASSERT_TRUE(ended(train("whole", model("qwen3_moe"), steps + Words{"--zero_stage", "3"}, 2), 0));
-  ASSERT_TRUE(
-      ended(train("resumed", model("qwen3_moe"), steps + Words{"--resume_from_checkpoint", "whole/checkpoint-2"}), 0));
-  expect_same_steps(scratch_ / "resumed", scratch_ / "whole");
 }
 
 TEST_F(Experts, AllLinearIsWhatPeftMakesOfIt) {

@@ -16,10 +16,12 @@ struct Trial {
   Mode mode;
   int ranks;
   std::string zero_stage = "auto";
+  int expert_parallel = 1;
 };
 
 std::string trial_label(const testing::TestParamInfo<Trial>& info) {
-  return label_of(info.param.name + "_on_" + std::to_string(info.param.ranks) + "_zero_" + info.param.zero_stage);
+  return label_of(info.param.name + "_on_" + std::to_string(info.param.ranks) + "_zero_" + info.param.zero_stage +
+                  (info.param.expert_parallel > 1 ? "_split" : ""));
 }
 
 std::vector<Trial> trials(Mode mode) {
@@ -29,10 +31,16 @@ std::vector<Trial> trials(Mode mode) {
     if (has_experts(name) && mode == Mode::gpu_bf16) continue;  // a rounding may choose another expert
     const std::vector<Trial> own = {
         {name, mode, 1}, {name, mode, 2, "3"}, {name, mode, 3, name.starts_with("families/") ? "3" : "auto"}};
+    const std::vector<Trial> split = {{name, mode, 2, "1", 2}, {name, mode, 3, "3", 3}};
     // Cases with experts take turns in the rank counts, unless all are asked for.
     const bool takes_turns = has_experts(name) && std::getenv("DPO_HPC_ALL_RANK_COUNTS") == nullptr;
-    if (takes_turns) all.push_back(own[turn++ % own.size()]);
-    if (!takes_turns) all.insert(all.end(), own.begin(), own.end());
+    if (takes_turns) {
+      all.insert(all.end(), {own[turn % own.size()], split[turn % split.size()]});
+      ++turn;
+      continue;
+    }
+    all.insert(all.end(), own.begin(), own.end());
+    if (has_experts(name)) all.insert(all.end(), split.begin(), split.end());
   }
   for (const char* name : {"full-llama", "lora-all"}) {
     for (const char* stage : {"0", "1", "2", "3"}) all.push_back({name, mode, 3, stage});
@@ -47,8 +55,8 @@ TEST_P(Golden, MatchesTrl) {
   if (const std::string reason = why_not(trial.mode); !reason.empty()) GTEST_SKIP() << reason;
   const Scratch scratch;
   const Words where = options_for(trial.mode);
-  const Outcome training = run_case(
-      trial.name, where + Words{"--output_dir", scratch / "run", "--zero_stage", trial.zero_stage}, trial.ranks);
+  const Words layout = {"--zero_stage", trial.zero_stage, "--expert_parallel", std::to_string(trial.expert_parallel)};
+  const Outcome training = run_case(trial.name, where + layout + Words{"--output_dir", scratch / "run"}, trial.ranks);
   ASSERT_EQ(training.exit_code, 0) << training.err;
 
   Expectations expectations(trial.name, trial.mode);

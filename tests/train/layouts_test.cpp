@@ -16,9 +16,10 @@ namespace dpo::test {
 namespace {
 
 using Choice = std::vector<std::size_t>;  // a value for each factor
+using Factors = std::vector<std::vector<Words>>;
 
 /// The first two change the result, and so name the plain run that a layout must equal.
-const std::vector<std::vector<Words>> kFactors = {
+const Factors kFactors = {
     {{},
      {"--use_peft"},
      {"--use_peft", "--load_in_8bit", "--lora_modules_to_save", "embed_tokens", "lm_head", "norm"},
@@ -34,7 +35,7 @@ const std::vector<std::vector<Words>> kFactors = {
     {{}, {}, {}, {}}};  // 1 to 4 ranks
 
 /// Seeded and greedy: each next choice is the best of many draws, until every two values have met.
-std::vector<Choice> covering_choices() {
+std::vector<Choice> covering_choices(const Factors& factors) {
   using Meeting = std::array<std::size_t, 4>;
   const auto meetings_of = [](const Choice& choice) {
     std::vector<Meeting> meetings;
@@ -44,8 +45,8 @@ std::vector<Choice> covering_choices() {
     return meetings;
   };
   std::size_t all = 0;
-  for (std::size_t i = 0; i < kFactors.size(); ++i) {
-    for (std::size_t j = 0; j < i; ++j) all += kFactors[i].size() * kFactors[j].size();
+  for (std::size_t i = 0; i < factors.size(); ++i) {
+    for (std::size_t j = 0; j < i; ++j) all += factors[i].size() * factors[j].size();
   }
   std::set<Meeting> met;
   std::vector<Choice> choices;
@@ -54,7 +55,7 @@ std::vector<Choice> covering_choices() {
     std::ptrdiff_t most = 0;
     for (int attempt = 0; attempt < 60 || most == 0; ++attempt) {
       Choice choice;
-      for (const auto& factor : kFactors) choice.push_back(math::hash(7, draws++) % factor.size());
+      for (const auto& factor : factors) choice.push_back(math::hash(7, draws++) % factor.size());
       const auto news =
           std::ranges::count_if(meetings_of(choice), [&](const Meeting& one) { return !met.contains(one); });
       if (news > most) best = choice, most = news;
@@ -96,7 +97,46 @@ TEST_P(Layouts, EqualThePlainRun) {
                           static_cast<int>(choice.back()) + 1);
 }
 
-INSTANTIATE_TEST_SUITE_P(All, Layouts, testing::Combine(kModes, testing::ValuesIn(covering_choices())),
+INSTANTIATE_TEST_SUITE_P(All, Layouts, testing::Combine(kModes, testing::ValuesIn(covering_choices(kFactors))),
+                         [](const auto& trial) {
+                           return mode_label(std::get<0>(trial.param)) + "_" + std::to_string(trial.index);
+                         });
+
+/// The first names the plain run. No count of ranks divides gpt-oss's 5 experts, which its files have in stacks.
+const Factors kExpertFactors = {
+    {{"--model_name_or_path", "families/models/gpt_oss", "--router_aux_loss_coef", "0.01"},
+     {"--model_name_or_path", "families/models/qwen3_moe", "--sync_ref_model", "--ref_model_sync_steps", "2"},
+     {"--model_name_or_path", "families/models/gemma4_moe", "--use_peft", "--load_in_4bit", "--lora_target_parameters",
+      "gate_up_proj", "down_proj"}},
+    {{"--zero_stage", "0"}, {"--zero_stage", "1"}, {"--zero_stage", "2"}, {"--zero_stage", "3"}},
+    {{"--offload_optimizer", "false"}, {"--offload_optimizer", "true"}},
+    {{"--offload_param", "false"}, {"--offload_param", "true"}},
+    {{"--gradient_checkpointing", "false"}, {"--gradient_checkpointing", "true", "--activation_offloading"}},
+    {{}, {"--wave_tokens", "1"}},
+    {{"--expert_parallel", "2"}, {"--expert_parallel", "3"}, {"--expert_parallel", "2"}}};  // on 2, 3 and 4 ranks
+
+class ExpertLayouts : public Layouts {};
+
+TEST_P(ExpertLayouts, EqualThePlainRun) {
+  const auto& [mode, choice] = GetParam();
+  if (const std::string reason = why_not(mode); !reason.empty()) GTEST_SKIP() << reason;
+  Words layout;
+  for (std::size_t factor = 1; factor < choice.size(); ++factor)
+    layout = layout + kExpertFactors[factor][choice[factor]];
+  const Words data = {"--dataset_name",
+                      "data/standard.jsonl",
+                      "--global_batch_size",
+                      "6",
+                      "--max_length",
+                      "48",
+                      "--per_device_train_batch_size",
+                      "2"};
+  expect_the_plain_result(mode, kExpertFactors[0][choice[0]] + data, layout, static_cast<int>(choice.back()) + 2);
+}
+
+INSTANTIATE_TEST_SUITE_P(All, ExpertLayouts,
+                         testing::Combine(testing::Values(Mode::cpu, Mode::gpu_float32),
+                                          testing::ValuesIn(covering_choices(kExpertFactors))),
                          [](const auto& trial) {
                            return mode_label(std::get<0>(trial.param)) + "_" + std::to_string(trial.index);
                          });
@@ -108,7 +148,7 @@ TEST_P(FamilyLayouts, EqualThePlainRun) {
   if (const std::string reason = why_not(mode); !reason.empty()) GTEST_SKIP() << reason;
   if (has_experts(family) && mode == Mode::gpu_bf16) GTEST_SKIP() << "in bf16, a rounding may choose another expert";
   const Words model = {"--model_name_or_path", golden_path("models", family), "--dataset_name", "data/standard.jsonl"};
-  const Words scattered = {"--zero_stage", "3", "--offload_optimizer", "--wave_tokens", "1"};
+  const Words scattered = {"--zero_stage", "3", "--expert_parallel", "1", "--offload_optimizer", "--wave_tokens", "1"};
   expect_the_plain_result(mode, model, scattered + Words{"--offload_param", "false", "--gradient_checkpointing"}, 3);
   expect_the_plain_result(mode, model + Words{"--use_peft", "--lora_target_modules", "all-linear", "--load_in_4bit"},
                           scattered + Words{"--offload_param", "--activation_offloading"}, 2);

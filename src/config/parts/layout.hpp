@@ -11,6 +11,7 @@ struct LayoutOptions {
   std::string device = "auto";
   std::string attention = "auto";
   std::optional<std::int64_t> zero_stage;
+  std::optional<std::int64_t> expert_parallel;
   std::optional<bool> offload_optimizer;
   std::optional<bool> offload_param;
   std::optional<bool> activation_offloading;

@@ -6,26 +6,48 @@
 
 #include "src/model/blocks/block.hpp"
 #include "src/model/grouped_linear.hpp"
+#include "src/model/token_exchange.hpp"
 
 namespace dpo {
 namespace {
+
+/// The rows that the experts work on, a row for each choice.
+struct Routed {
+  ExpertRows rows;
+  Tensor sorted;  ///< the experts' inputs or outputs, or their gradients
+  Tensor projected, activated, d_weights;
+};
 
 /// All that it needs for a chunk's sorted rows. Sorting is cheap, so the backward pass does it again.
 struct Workspace {
   Workspace() = default;
   Workspace(Arena& arena, const ExpertsSpec& spec, std::int64_t hidden_size, const DecoderShape& shape) {
+    const std::int64_t experts = spec.router.experts, top_k = spec.router.top_k, projected = 2 * spec.intermediate_size;
     const auto take = [&](DType type, std::int64_t rows, std::int64_t columns = 1) {
       return arena.take(Part::scratch, Memory::device, type, rows, columns);
     };
-    const std::int64_t tokens = shape.chunk.tokens, experts = spec.router.experts, rows = tokens * spec.router.top_k;
-    sorted = {take(DType::int32, tokens, spec.router.top_k), take(DType::int32, rows), take(DType::float32, rows),
-              take(DType::int32, experts + 1), take(DType::int32, ceil_div(tokens, ExpertRows::kRunTokens), experts)};
-    const std::int64_t projected = 2 * spec.intermediate_size;
+    const auto take_rows = [&](std::int64_t tokens) {
+      return ExpertRows{take(DType::int32, tokens, top_k), take(DType::int32, tokens * top_k),
+                        take(DType::float32, tokens * top_k), take(DType::int32, experts + 1),
+                        take(DType::int32, ceil_div(tokens, ExpertRows::kRunTokens), experts)};
+    };
+    sorted = take_rows(shape.chunk.tokens);
+    std::int64_t rows = shape.chunk.tokens * top_k;
+    if (spec.ranks > 1) {
+      exchange = {arena, shape, hidden_size, top_k, spec.ranks};
+      rows = exchange.choices.elements();
+      gathered = {take_rows(exchange.choices.rows), take(shape.type, rows, hidden_size),
+                  take(shape.type, rows, projected), take(shape.type, rows, spec.intermediate_size),
+                  take(DType::float32, shape.has_backward ? rows : 0, kRowParts)};
+    }
     grouped = {arena, shape, rows, experts, projected * hidden_size, std::max(projected, hidden_size)};
   }
 
   ExpertRows sorted;
   GroupedBuffers grouped;
+  // Where ranks share out the experts:
+  ExchangeBuffers exchange;
+  Routed gathered;  ///< for the tokens of one round
 };
 
 class Experts final : public Block {
@@ -108,18 +130,19 @@ class Experts final : public Block {
   };
   [[nodiscard]] std::vector<Activation> activations() const override {
     const std::int64_t normed = spec_.has_own_norms ? hidden_size_ : 0;
-    const std::int64_t logits = round_up(logits_, 8);  // whole 16 bytes
+    const std::int64_t logits = round_up(logits_, 8);       // whole 16 bytes
+    const std::int64_t rows = communicates() ? 0 : top_k_;  // other ranks' tokens are too many to save
     return {{Lifetime::saved, logits, Cells::floats},
             {Lifetime::saved, top_k_, Cells::floats},
             {Lifetime::saved, top_k_, Cells::floats},
-            {Lifetime::saved, top_k_ * 2 * size_},
+            {Lifetime::saved, rows * 2 * size_},
             {Lifetime::saved, 2 * shared_size_, Cells::with_lora_columns},
             {Lifetime::saved, normed},
             {Lifetime::saved, normed},
             {Lifetime::scratch, normed > 0 ? 1 : 0, Cells::floats},
             {Lifetime::scratch, normed, Cells::with_lora_columns},
-            {Lifetime::scratch, top_k_ * hidden_size_},
-            {Lifetime::scratch, top_k_ * size_},
+            {Lifetime::scratch, rows * hidden_size_},
+            {Lifetime::scratch, rows * size_},
             {Lifetime::scratch, shared_size_, Cells::with_lora_columns},
             {Lifetime::gradient, std::max(hidden_size_, shared_size_)},
             {Lifetime::gradient, top_k_ * kRowParts, Cells::floats},
@@ -133,6 +156,8 @@ class Experts final : public Block {
     return {.values_moved = static_cast<double>(top_k_ * (3 * size_ + 3 * hidden_size_) + 3 * shared_size_ + norms),
             .expert_weights = static_cast<double>(top_k_ * 3 * size_ * hidden_size_)};
   }
+
+  [[nodiscard]] bool communicates() const override { return spec_.ranks > 1; }
 
   [[nodiscard]] std::string gpu_obstacle() const override {
     if (size_ % 8 == 0) return {};
@@ -152,32 +177,33 @@ class Experts final : public Block {
   }
 
   void forward(const BlockCall& call, const Tensor& x, const Tensor& out, const Tensor& addend) const override {
+    if (x.rows == 0) return out ? forward_among_ranks(call, x, out, {}) : void();
     Backend& backend = call.backend;
     ExpertKernels& kernels = backend.experts();
     const Routing routing = routing_of(call);
     call.linear(kRouter, normed(call, kBeforeRouter, x), routing.scores);
     kernels.route(routing);
-    const ExpertRows rows = sort(call);
+    const ExpertRows rows = sort(call, routing, workspace_.sorted);
     const RouterBooks& books = call.routers;
     if (books.load) kernels.count_load(books.load.row_range(call.layer, 1), rows);
     if (books.tallies && call.chunk.is_fed_whole)
       kernels.tally(books.tallies, routing, counted(call), call.chunk.device_segments);
 
-    const Tensor sorted = by_row(call[kSorted]), activated = by_row(call[kActivated]);
-    kernels.dispatch(sorted, normed(call, kBeforeRouted, x), rows);
-    product(call, kGateUp).forward(sorted, by_row(call[kProjected]), call.weight(kGateUpBiases), {});
+    if (!communicates()) project(call, own_routed(call, rows), normed(call, kBeforeRouted, x));
     if (spec_.shared) call.linear(kSharedGateUp, normed(call, kBeforeShared, x), call[kSharedProjected]);
     if (!out) return;
 
-    kernels.glu(activated, routed_glu(call, rows));
-    product(call, kDown).forward(activated, sorted, call.weight(kDownBiases), rows.weights);
+    const auto add_routed = [&](const Tensor& sums, const Tensor& before) {
+      if (communicates()) return forward_among_ranks(call, normed(call, kBeforeRouted, x), sums, before);
+      kernels.combine(sums, outputs_of(call, own_routed(call, rows)), rows, before);
+    };
     if (spec_.shared) kernels.glu(call[kSharedActivated], shared_glu(call));
     if (!spec_.has_own_norms) {
       if (spec_.shared) call.linear(kSharedDown, call[kSharedActivated], out, addend);
-      return kernels.combine(out, sorted, rows, spec_.shared ? out : addend);
+      return add_routed(out, spec_.shared ? out : addend);
     }
     call.linear(kSharedDown, call[kSharedActivated], call[kSharedOutput]);
-    kernels.combine(call[kRoutedOutput], sorted, rows, {});
+    add_routed(call[kRoutedOutput], {});
     backend.scale_add(out, 1, normed(call, kAfterShared, call[kSharedOutput]), addend);
     backend.scale_add(out, 1, normed(call, kAfterRouted, call[kRoutedOutput]), out);
   }
@@ -187,8 +213,9 @@ class Experts final : public Block {
 
   /// A mixer comes before it, so there is always a `dx`.
   void backward(const BlockCall& call, const Tensor& x, const Tensor& d_out, const Tensor& dx) const override {
+    if (x.rows == 0) return backward_among_ranks(call, {}, x, d_out, dx);
     for (const Tensor& sums : {dx, call[kDWeights], call[kDGate]}) call.backend.zero(sums, Stream::compute);
-    const ExpertRows rows = sort(call);
+    const ExpertRows rows = sort(call, routing_of(call), workspace_.sorted);
     routed_backward(call, rows, x, d_out, dx);
     if (spec_.shared) shared_backward(call, x, d_out, dx);
     router_backward(call, rows, x, dx);
@@ -206,7 +233,7 @@ class Experts final : public Block {
   [[nodiscard]] Stack stack_of(int module) const {
     const std::int64_t inputs = module == kDown ? size_ : hidden_size_;
     const std::int64_t outputs = module == kDown ? hidden_size_ : 2 * size_;
-    return {experts_, spec_.is_transposed ? inputs : outputs, spec_.is_transposed};
+    return {experts_, spec_.is_transposed ? inputs : outputs, spec_.is_transposed, spec_.ranks};
   }
 
   /// In files with old names, each expert has a tensor for each of the `parts`.
@@ -251,19 +278,31 @@ class Experts final : public Block {
   [[nodiscard]] static CountedTokens counted(const BlockCall& call) {
     return {call.chunk.tokens_of(call.tables.owners), call.chunk.tokens_of(call.tables.repeats)};
   }
-  [[nodiscard]] ExpertRows sort(const BlockCall& call) const {
-    const std::int64_t tokens = call[kChoices].rows;
-    const ExpertRows& room = workspace_.sorted;
+  [[nodiscard]] ExpertRows sort(const BlockCall& call, const Routing& routing, const ExpertRows& room) const {
+    const std::int64_t tokens = routing.choices.rows;
     const ExpertRows rows{room.places.top(tokens), room.experts.top(tokens * top_k_), room.weights.top(tokens * top_k_),
                           room.offsets, room.counts.top(ceil_div(tokens, ExpertRows::kRunTokens))};
-    call.backend.experts().sort(routing_of(call), rows);
+    call.backend.experts().sort(routing, rows);
     return rows;
   }
-  [[nodiscard]] GroupedLinear product(const BlockCall& call, int module) const {
-    return {call.backend, stack_of(module), call.weights_of(module), workspace_.sorted.offsets, workspace_.grouped};
+  [[nodiscard]] Routed own_routed(const BlockCall& call, const ExpertRows& rows) const {
+    return {rows, by_row(call[kSorted]), by_row(call[kProjected]), by_row(call[kActivated]), by_row(call[kDWeights])};
   }
-  [[nodiscard]] WeightedGlu routed_glu(const BlockCall& call, const ExpertRows& rows) const {
-    return {spec_.activation, spec_.is_clamped, by_row(call[kProjected]), rows.weights};
+  /// The choices, by all ranks' tokens, of this rank's experts.
+  [[nodiscard]] Routed gathered_routed(const BlockCall& call, const TokenExchange& round) const {
+    const Routed& room = workspace_.gathered;
+    const ExpertRows rows = sort(call, round.gather_routing(routing_of(call)), room.rows);
+    const std::int64_t most = rows.places.elements();
+    return {rows, room.sorted.top(most), room.projected.top(most), room.activated.top(most), room.d_weights.top(most)};
+  }
+  [[nodiscard]] std::vector<TokenExchange> rounds(const BlockCall& call) const {
+    return TokenExchange::rounds(call.backend, workspace_.exchange, stack_of(kDown), call.chunk);
+  }
+  [[nodiscard]] GroupedLinear product(const BlockCall& call, int module, const ExpertRows& rows) const {
+    return {call.backend, stack_of(module), call.weights_of(module), rows.offsets, workspace_.grouped};
+  }
+  [[nodiscard]] WeightedGlu routed_glu(const Routed& routed) const {
+    return {spec_.activation, spec_.is_clamped, routed.projected, routed.rows.weights, routed.rows.filled()};
   }
   [[nodiscard]] WeightedGlu shared_glu(const BlockCall& call) const {
     return {spec_.activation, false, call[kSharedProjected],
@@ -304,24 +343,69 @@ class Experts final : public Block {
     add_branch(call, norm, x, dx);
   }
 
-  void routed_backward(const BlockCall& call, const ExpertRows& rows, const Tensor& x, const Tensor& d_out,
-                       const Tensor& dx) const {
+  void project(const BlockCall& call, const Routed& routed, const Tensor& input) const {
+    call.backend.experts().dispatch(routed.sorted, input, routed.rows);
+    product(call, kGateUp, routed.rows).forward(routed.sorted, routed.projected, call.weight(kGateUpBiases), {});
+  }
+  /// From the projections.
+  [[nodiscard]] Tensor outputs_of(const BlockCall& call, const Routed& routed) const {
+    call.backend.experts().glu(routed.activated, routed_glu(routed));
+    product(call, kDown, routed.rows)
+        .forward(routed.activated, routed.sorted, call.weight(kDownBiases), routed.rows.weights);
+    return routed.sorted;
+  }
+  /// Turns the sorted rows from the outputs' gradients into those of the inputs.
+  void experts_backward(const BlockCall& call, const Routed& routed, const Tensor& input) const {
     ExpertKernels& kernels = call.backend.experts();
-    const Tensor sorted = by_row(call[kSorted]), activated = by_row(call[kActivated]);
-    const Tensor d_weights = by_row(call[kDWeights]), d_projected = by_row(call[kProjected]);
-    kernels.dispatch(sorted, before_norm(call, kAfterRouted, kRoutedOutput, d_out), rows);
+    const auto& [rows, sorted, d_projected, activated, d_weights] = routed;
     if (spec_.has_biases) kernels.biases_backward(sorted, call.weight(kDownBiases), rows, d_weights);
     if (const Tensor& sums = call.d_weight(kDownBiases))
       kernels.add_group_sums(sums, sorted, rows.offsets, rows.weights);
-    if (GroupedLinear::is_trained(call.gradients_of(kDown))) kernels.glu(activated, routed_glu(call, rows));
-    product(call, kDown).backward(activated, sorted, activated, call.gradients_of(kDown));
+    if (GroupedLinear::is_trained(call.gradients_of(kDown))) kernels.glu(activated, routed_glu(routed));
+    product(call, kDown, rows).backward(activated, sorted, activated, call.gradients_of(kDown));
 
-    kernels.glu_backward(routed_glu(call, rows), activated, d_weights);
+    kernels.glu_backward(routed_glu(routed), activated, d_weights);
     if (const Tensor& sums = call.d_weight(kGateUpBiases)) kernels.add_group_sums(sums, d_projected, rows.offsets, {});
-    const Tensor& input = normed(call, kBeforeRouted, x);
     if (GroupedLinear::is_trained(call.gradients_of(kGateUp))) kernels.dispatch(sorted, input, rows);
-    product(call, kGateUp).backward(sorted, d_projected, sorted, call.gradients_of(kGateUp));
-    kernels.combine(d_branch(call, hidden_size_), sorted, rows, {});
+    product(call, kGateUp, rows).backward(sorted, d_projected, sorted, call.gradients_of(kGateUp));
+  }
+
+  // A rank with an empty chunk runs only these two, for the other ranks' tokens.
+  void forward_among_ranks(const BlockCall& call, const Tensor& input, const Tensor& out, const Tensor& addend) const {
+    for (const TokenExchange& round : rounds(call)) {
+      const Routed routed = gathered_routed(call, round);
+      project(call, routed, round.gather_inputs(input));
+      round.return_sums(out, outputs_of(call, routed), routed.rows, addend);
+    }
+  }
+  /// `d_input` may be `d_out`.
+  void backward_among_ranks(const BlockCall& call, const ExpertRows& own_rows, const Tensor& input, const Tensor& d_out,
+                            const Tensor& d_input) const {
+    for (const TokenExchange& round : rounds(call)) {
+      const Routed routed = gathered_routed(call, round);
+      const Tensor inputs = round.gather_inputs(input);
+      project(call, routed, inputs);
+      call.backend.experts().dispatch(routed.sorted, round.gather_gradients(d_out), routed.rows);
+      call.backend.zero(routed.d_weights, Stream::compute);
+      experts_backward(call, routed, inputs);
+      round.return_sums(d_input, routed.sorted, routed.rows, {});
+      round.return_d_weights(by_row(call[kDWeights]), own_rows, routed.d_weights, routed.rows);
+    }
+  }
+
+  void routed_backward(const BlockCall& call, const ExpertRows& rows, const Tensor& x, const Tensor& d_out,
+                       const Tensor& dx) const {
+    const Tensor d_input = d_branch(call, hidden_size_);
+    const Tensor& d_routed = before_norm(call, kAfterRouted, kRoutedOutput, d_out);
+    if (communicates()) {
+      call.backend.scale_add(d_input, 1, d_routed, {});  // the next norm takes its place
+      backward_among_ranks(call, rows, normed(call, kBeforeRouted, x), d_input, d_input);
+    } else {
+      const Routed routed = own_routed(call, rows);
+      call.backend.experts().dispatch(routed.sorted, d_routed, rows);
+      experts_backward(call, routed, normed(call, kBeforeRouted, x));
+      call.backend.experts().combine(d_input, routed.sorted, rows, {});
+    }
     add_branch(call, kBeforeRouted, x, dx);
   }
 

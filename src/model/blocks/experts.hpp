@@ -42,6 +42,7 @@ struct ExpertsSpec {
   /// Gemma 4: the router, the experts and the shared MLP each have a norm before them, and the last two one after.
   /// Its router is a linear module, and has a scale for each expert.
   bool has_own_norms = false;
+  int ranks = 1;  ///< that share the experts out. The layout sets it; see TokenExchange
 
   bool operator==(const ExpertsSpec&) const = default;
 };
