@@ -13,6 +13,7 @@
 #include "kernels/gpus.hpp"
 #include "kernels/objective.hpp"
 #include "kernels/sampling.hpp"
+#include "kernels/softmax.hpp"
 #include "kernels/tensor.hpp"
 
 namespace dpo {
@@ -223,10 +224,14 @@ class Backend : public Device {
   /// `total` is in the memory that `values` (float32) is in.
   virtual void sum_squares(double* total, const Tensor& values) = 0;
   /// From float32 logits, which it may overwrite, and first turns into softcap * tanh(logit / softcap) unless that is
-  /// 0. `d_logits` (optional) gets the gradient of each row's logp.
+  /// 0. `d_logits` (optional) gets the gradient of each row's logp. A slice has none, and the scores are right once
+  /// every slice has been added.
   virtual void score_tokens(const Tensor& scores, const Tensor& logits, float softcap, const Tensor& targets,
-                            const Tensor& d_logits) = 0;
-  /// The same for a reward model, whose one float32 output a row is its score, with the gradient 1.
+                            const Tensor& d_logits, const LogitSlice& slice) = 0;
+  /// That gradient for a slice, from the sums of them all. Rows are padded to a multiple of 8.
+  virtual void slice_gradient(const Tensor& d_logits, const Tensor& logits, float softcap, const Tensor& targets,
+                              const LogitSlice& slice) = 0;
+  /// The scores of a reward model, whose one float32 output a row is its score, with the gradient 1.
   virtual void take_scores(const Tensor& scores, const Tensor& outputs, const Tensor& d_outputs) = 0;
   virtual void choose_tokens(const TokenChoice& choice) = 0;
 
@@ -234,14 +239,15 @@ class Backend : public Device {
   virtual void gather_rows(const Tensor& out, const Tensor& input, const Tensor& sources) = 0;
   /// out[places[i]] = input[i]. The int32 `places` all differ.
   virtual void place_rows(const Tensor& out, const Tensor& input, const Tensor& places) = 0;
-  /// out[i] = table[ids[i]], from float32. It rounds up or down by a hash of id, position and column, without bias, so
-  /// updates far below the spacing of bf16 still reach the model. A value that fits is kept as it is.
-  /// Without `positions`, it rounds to nearest.
-  virtual void look_up(const Tensor& out, const Tensor& table, const Tensor& ids, const Tensor& positions) = 0;
-  /// table[ids[i]] += input[i], in float32 and in a fixed order. `order` lists the rows, sorted by id.
-  /// Row `skipped_id` of the table (-1 is none) gets nothing.
-  virtual void scatter_add_rows(const Tensor& table, const Tensor& input, const Tensor& ids, const Tensor& order,
-                                std::int64_t skipped_id) = 0;
+  /// out[i] = table[ids[i] - first_id], where the table has that row. From a float32 table it rounds up or down by a
+  /// hash of id, position and column, without bias, so updates far below the spacing of bf16 still reach the model. A
+  /// value that fits is kept as it is. Without `positions`, it rounds to nearest.
+  virtual void look_up(const Tensor& out, const Tensor& table, std::int64_t first_id, const Tensor& ids,
+                       const Tensor& positions) = 0;
+  /// table[ids[i] - first_id] += input[i], where it has that row, in float32 and in a fixed order. `order` lists the
+  /// rows, sorted by id. `skipped_id` (-1 is none) gets nothing.
+  virtual void scatter_add_rows(const Tensor& table, std::int64_t first_id, const Tensor& input, const Tensor& ids,
+                                const Tensor& order, std::int64_t skipped_id) = 0;
   /// out = scale * input + addend (optional).
   virtual void scale_add(const Tensor& out, float scale, const Tensor& input, const Tensor& addend) = 0;
   virtual void scale_rows(const Tensor& out, const Tensor& input, const Tensor& float_scales) = 0;

@@ -12,6 +12,7 @@
 #include "kernels/math/objectives.hpp"
 #include "kernels/math/parameters.hpp"
 #include "kernels/math/quantization.hpp"
+#include "kernels/math/softmax.hpp"
 
 namespace dpo {
 
@@ -36,12 +37,13 @@ class Formulas : public Backend {
   void place_rows(const Tensor& out, const Tensor& input, const Tensor& places) override {
     over_runs<math::PlaceRows>("place_rows", input, out, input, places);
   }
-  void look_up(const Tensor& out, const Tensor& table, const Tensor& ids, const Tensor& positions) override {
-    over_runs<math::LookUp>("look_up", out, out, table, ids, positions);
+  void look_up(const Tensor& out, const Tensor& table, std::int64_t first_id, const Tensor& ids,
+               const Tensor& positions) override {
+    over_runs<math::LookUp>("look_up", out, out, table, ids, positions, first_id);
   }
-  void scatter_add_rows(const Tensor& table, const Tensor& input, const Tensor& ids, const Tensor& order,
-                        std::int64_t skipped_id) override {
-    over_runs<math::ScatterAddRows>("scatter_add_rows", input, table, input, ids, order, skipped_id);
+  void scatter_add_rows(const Tensor& table, std::int64_t first_id, const Tensor& input, const Tensor& ids,
+                        const Tensor& order, std::int64_t skipped_id) override {
+    over_runs<math::ScatterAddRows>("scatter_add_rows", input, table, input, ids, order, first_id, skipped_id);
   }
   void scale_add(const Tensor& out, float scale, const Tensor& input, const Tensor& addend) override {
     over_runs<math::ScaleAdd>("scale_add", out, out, input, addend, scale);
@@ -207,6 +209,12 @@ class Formulas : public Backend {
         "reward_loss", examples.rows,
         math::RewardLoss{
             {examples.row<ExampleState>(), completions.row<CompletionState>()}, d_score.row<float>(), centering});
+  }
+  void slice_gradient(const Tensor& d_logits, const Tensor& logits, float softcap, const Tensor& targets,
+                      const LogitSlice& slice) override {
+    over_runs<math::SliceGradient>("slice_gradient",
+                                   d_logits.column_range(0, round_up(logits.columns, Launcher::kWidth)), d_logits,
+                                   logits, targets, softcap, slice);
   }
   void take_scores(const Tensor& scores, const Tensor& outputs, const Tensor& d_outputs) override {
     math::with_compute_type(d_outputs.type, [&]<typename T>(T) {

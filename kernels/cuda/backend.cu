@@ -127,8 +127,8 @@ class CudaBackend final : private Streams, public Formulas<Launcher> {
   }
   void sum_squares(double* total, const Tensor& values) override { reductions_.sum_squares(total, values); }
   void score_tokens(const Tensor& scores, const Tensor& logits, float softcap, const Tensor& targets,
-                    const Tensor& d_logits) override {
-    reductions_.score_tokens(scores, logits, softcap, targets, d_logits);
+                    const Tensor& d_logits, const LogitSlice& slice) override {
+    reductions_.score_tokens(scores, logits, softcap, targets, d_logits, slice);
   }
   void choose_tokens(const TokenChoice& choice) override { cuda::choose_tokens(choice, of(Stream::compute)); }
 

@@ -3,7 +3,7 @@
 #include "kernels/cuda/check.hpp"
 #include "kernels/cuda/reductions.hpp"
 #include "kernels/cuda/warps.cuh"
-#include "kernels/math/exponential.hpp"
+#include "kernels/math/softmax.hpp"
 
 namespace dpo::cuda {
 namespace {
@@ -151,7 +151,8 @@ constexpr int kSoftmaxThreads = 1024;
 /// A block for each row, which it reads once for the scores and once more for the gradient. Rows are padded to kWidth.
 template <typename T>
 __global__ void __launch_bounds__(kSoftmaxThreads)
-    score_tokens_kernel(Tensor scores, Tensor logits, float softcap, Tensor targets, Tensor d_logits) {
+    score_tokens_kernel(Tensor scores, Tensor logits, float softcap, Tensor targets, Tensor d_logits,
+                        LogitSlice slice) {
   const float* row = logits.row<float>(blockIdx.x);
   const int count = static_cast<int>(logits.columns);
   const auto capped = [&](int at) {
@@ -160,47 +161,39 @@ __global__ void __launch_bounds__(kSoftmaxThreads)
     for (float& value : values.at) value = math::soft_cap(value, softcap);
     return values;
   };
-  constexpr float kLowest = -1e30F;  // finite, so that no rescaling meets infinity minus infinity
-  float top = kLowest, sum = 0, squares = 0, weighted = 0, total = 0;
-  const auto raise_top = [&](float higher) {
-    const float shrink = __expf(top - higher);
-    weighted = (weighted + (top - higher) * sum) * shrink;
-    sum *= shrink;
-    squares *= shrink * shrink;
-    top = higher;
-  };
+  math::SoftmaxSums sums;
 #pragma unroll 2
   for (int at = threadIdx.x * kWidth; at < count; at += kSoftmaxThreads * kWidth) {
     auto values = capped(at);
-    float highest = top;
+    float highest = sums.top;
     for (int i = 0; i < kWidth; ++i) {
-      total += at + i < count ? values.at[i] : 0;
-      values.at[i] = at + i < count ? values.at[i] : kLowest;
+      sums.total += at + i < count ? values.at[i] : 0;
+      values.at[i] = at + i < count ? values.at[i] : math::SoftmaxSums::kLowest;
       highest = fmaxf(highest, values.at[i]);
     }
-    raise_top(highest);
+    sums.raise_top(highest);
     for (const float value : values.at) {
-      const float weight = __expf(value - top);
-      sum += weight;
-      squares += weight * weight;
-      weighted += weight * (value - top);
+      const float weight = __expf(value - sums.top);
+      sums.sum += weight;
+      sums.squares += weight * weight;
+      sums.weighted += weight * (value - sums.top);
     }
   }
-  raise_top(across<kSoftmaxThreads>(top, Larger{}));
-  sum = across<kSoftmaxThreads>(sum);
-  squares = across<kSoftmaxThreads>(squares);
-  weighted = across<kSoftmaxThreads>(weighted);
-  total = across<kSoftmaxThreads>(total);
+  sums.raise_top(across<kSoftmaxThreads>(sums.top, Larger{}));
+  sums.sum = across<kSoftmaxThreads>(sums.sum);
+  sums.squares = across<kSoftmaxThreads>(sums.squares);
+  sums.weighted = across<kSoftmaxThreads>(sums.weighted);
+  sums.total = across<kSoftmaxThreads>(sums.total);
 
-  const int target = *targets.row<std::int32_t>(blockIdx.x);
+  const int target = *targets.row<std::int32_t>(blockIdx.x) - static_cast<int>(slice.first_id);
   if (threadIdx.x == 0) {
-    const float gap = (softcap > 0 ? math::soft_cap(row[target], softcap) : row[target]) - top;
-    const float log_sum = logf(sum);
-    *reinterpret_cast<TokenScore*>(scores.row<float>(blockIdx.x)) = {
-        gap - log_sum, log_sum - weighted / sum, logf(squares) - 2 * log_sum, total / count, gap == 0 ? 1.0F : 0.0F};
+    sums.count = count;
+    if (target >= 0 && target < count) sums.target = softcap > 0 ? math::soft_cap(row[target], softcap) : row[target];
+    if (slice.sums.data) sums.join(slice, blockIdx.x);
+    *reinterpret_cast<TokenScore*>(scores.row<float>(blockIdx.x)) = sums.score();
   }
   if (!d_logits.data) return;
-  const float inverse = 1 / sum;
+  const float inverse = 1 / sums.sum;
   // From the end, where the first pass left the row in L2.
   const int last = (count - 1) / kWidth * kWidth;
 #pragma unroll 2
@@ -209,7 +202,7 @@ __global__ void __launch_bounds__(kSoftmaxThreads)
     for (int i = 0; i < kWidth; ++i) {
       const float through_cap = softcap > 0 ? math::soft_cap_slope(values.at[i], softcap) : 1;
       values.at[i] =
-          at + i < count ? ((at + i == target ? 1 : 0) - __expf(values.at[i] - top) * inverse) * through_cap : 0;
+          at + i < count ? ((at + i == target ? 1 : 0) - __expf(values.at[i] - sums.top) * inverse) * through_cap : 0;
     }
     store(d_logits.row<T>(blockIdx.x) + at, values);
   }
@@ -252,11 +245,11 @@ void Reductions::sum_squares(double* total, const Tensor& values) const {
 }
 
 void Reductions::score_tokens(const Tensor& scores, const Tensor& logits, float softcap, const Tensor& targets,
-                              const Tensor& d_logits) const {
+                              const Tensor& d_logits, const LogitSlice& slice) const {
   if (logits.rows == 0) return;
   math::with_compute_type(d_logits.type, [&](auto element) {
     score_tokens_kernel<decltype(element)>
-        <<<logits.rows, kSoftmaxThreads, 0, stream>>>(scores, logits, softcap, targets, d_logits);
+        <<<logits.rows, kSoftmaxThreads, 0, stream>>>(scores, logits, softcap, targets, d_logits, slice);
   });
   check(cudaGetLastError(), "score_tokens");
 }

@@ -19,7 +19,7 @@ struct Reductions {
   void add_column_sums(const Tensor& sums, const Tensor& input, const Norm& norm) const;
   void sum_squares(double* total, const Tensor& values) const;
   void score_tokens(const Tensor& scores, const Tensor& logits, float softcap, const Tensor& targets,
-                    const Tensor& d_logits) const;
+                    const Tensor& d_logits, const LogitSlice& slice) const;
 };
 
 }  // namespace dpo::cuda

@@ -37,10 +37,13 @@ struct PlaceRows {
 template <typename T, int Width>
 struct LookUp {
   Tensor out, table, ids, positions;
+  std::int64_t first_id;
 
   DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t run) const {
     const std::int32_t id = *ids.row<std::int32_t>(row);
-    auto values = load<Width>(table.row<float>(id) + run * Width);
+    if (id < first_id || id >= first_id + table.rows) return;
+    auto values = table.type == DType::float32 ? load<Width>(table.row<float>(id - first_id) + run * Width)
+                                               : load<Width>(table.row<T>(id - first_id) + run * Width);
     if (sizeof(T) < sizeof(float) && positions.data) {
       const std::uint64_t stream = hash(hash(0, id), *positions.row<std::int32_t>(row));
       for (int i = 0; i < Width; ++i) {
@@ -56,19 +59,20 @@ struct LookUp {
 template <typename T, int Width>
 struct ScatterAddRows {
   Tensor table, input, ids, order;
-  std::int64_t skipped_id;
+  std::int64_t first_id, skipped_id;
 
   DPO_HOST_DEVICE void operator()(std::int64_t place, std::int64_t run) const {
     const auto* id_of = ids.row<std::int32_t>();
     const auto* rows = order.row<std::int32_t>();
     const std::int32_t id = id_of[rows[place]];
     if (id == skipped_id || (place > 0 && id_of[rows[place - 1]] == id)) return;
-    auto sum = load<Width>(table.row<float>(id) + run * Width);
+    if (id < first_id || id >= first_id + table.rows) return;
+    auto sum = load<Width>(table.row<float>(id - first_id) + run * Width);
     for (; place < order.rows && id_of[rows[place]] == id; ++place) {
       const auto values = load<Width>(input.row<T>(rows[place]) + run * Width);
       for (int i = 0; i < Width; ++i) sum.at[i] += values.at[i];
     }
-    store(table.row<float>(id) + run * Width, sum);
+    store(table.row<float>(id - first_id) + run * Width, sum);
   }
 };
 

@@ -80,8 +80,8 @@ class PortableBackend final : public Formulas<Launcher> {
   }
   void sum_squares(double* total, const Tensor& values) override { *total = portable::sum_squares(launcher(), values); }
   void score_tokens(const Tensor& scores, const Tensor& logits, float softcap, const Tensor& targets,
-                    const Tensor& d_logits) override {
-    portable::score_tokens(launcher(), scores, logits, softcap, targets, d_logits);
+                    const Tensor& d_logits, const LogitSlice& slice) override {
+    portable::score_tokens(launcher(), scores, logits, softcap, targets, d_logits, slice);
   }
   void choose_tokens(const TokenChoice& choice) override { portable::choose_tokens(launcher(), choice); }
 

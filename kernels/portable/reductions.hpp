@@ -8,7 +8,7 @@
 #include <numeric>
 
 #include "kernels/backend.hpp"
-#include "kernels/math/exponential.hpp"
+#include "kernels/math/softmax.hpp"
 #include "kernels/portable/launcher.hpp"
 
 namespace dpo::portable {
@@ -88,24 +88,33 @@ inline double sum_squares(const Launcher& launcher, const Tensor& values) {
 }
 
 inline void score_tokens(const Launcher& launcher, const Tensor& scores, const Tensor& logits, float softcap,
-                         const Tensor& targets, const Tensor& d_logits) {
+                         const Tensor& targets, const Tensor& d_logits, const LogitSlice& slice) {
   launcher.tasks("score_tokens", logits.rows, logits.columns, [=](std::int64_t row) {
     float* values = logits.row<float>(row);
-    const std::int32_t target = *targets.row<std::int32_t>(row);
+    const std::int64_t target = *targets.row<std::int32_t>(row) - slice.first_id;
     float* slopes = d_logits ? d_logits.row<float>(row) : nullptr;
     if (softcap > 0) sweep([=](std::int64_t i) { values[i] = math::soft_cap(values[i], softcap); }, 0, logits.columns);
     if (slopes != nullptr) {
       sweep([=](std::int64_t i) { slopes[i] = softcap > 0 ? math::soft_cap_slope(values[i], softcap) : 1; }, 0,
             logits.columns);
     }
-    const float target_logit = values[target];
+    const float target_logit = target >= 0 && target < logits.columns ? values[target] : math::SoftmaxSums::kLowest;
     const auto [top, sum, squares, weighted, gaps] = exponentiate(values, logits.columns);
+    auto& score = *reinterpret_cast<TokenScore*>(scores.row<float>(row));
+    if (slice.sums) {
+      const auto count = static_cast<float>(logits.columns);
+      const auto single = [](double value) { return static_cast<float>(value); };
+      math::SoftmaxSums sums{top,   single(sum), single(squares), single(weighted), single(gaps + double{top} * count),
+                             count, target_logit};
+      sums.join(slice, row);
+      score = sums.score();
+      return;
+    }
     const double gap = target_logit - top;
     const double log_sum = std::log(sum);
-    *reinterpret_cast<TokenScore*>(scores.row<float>(row)) = {
-        static_cast<float>(gap - log_sum), static_cast<float>(log_sum - weighted / sum),
-        static_cast<float>(std::log(squares) - 2 * log_sum),
-        static_cast<float>(top + gaps / static_cast<double>(logits.columns)), gap == 0 ? 1.0F : 0.0F};
+    score = {static_cast<float>(gap - log_sum), static_cast<float>(log_sum - weighted / sum),
+             static_cast<float>(std::log(squares) - 2 * log_sum),
+             static_cast<float>(top + gaps / static_cast<double>(logits.columns)), gap == 0 ? 1.0F : 0.0F};
     if (slopes == nullptr) return;
     const auto scale = static_cast<float>(-1 / sum);
     const float through_cap = slopes[target];

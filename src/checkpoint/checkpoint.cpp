@@ -71,6 +71,10 @@ Checkpoint Checkpoint::open(const fs::path& folder) {
 }
 
 void Checkpoint::write_manifest() {
+  const auto goes_round = [&](const auto& named) {
+    return named.second.first_shard + std::ssize(named.second.counts) > shards;
+  };
+  if (std::ranges::any_of(tensors, goes_round)) format_version = 3;
   add_files_in(folder, files);
   write_durably(folder / kManifest, manifest_text(describe(*this)));
 }
@@ -95,9 +99,12 @@ void CheckpointReader::read(Quantity quantity, const std::string& name, std::int
     const std::int64_t count = std::min(tensor.counts.at(part) - first, std::ssize(out));
     if (count > 0) {
       if (open_.size() == kMostOpen) open_.clear();
-      const std::string file = checkpoint_.file_of(quantity, tensor.first_shard + part);
+      const std::string file = checkpoint_.file_of(quantity, tensor.shard_of(part, checkpoint_.shards));
       const VectorFile& shard = open_.try_emplace(file, checkpoint_.folder / file).first->second;
-      shard.read(data_set_name(quantity, name), first, out.first(count));
+      std::int64_t before = 0;  // in that shard
+      for (int earlier = part - checkpoint_.shards; earlier >= 0; earlier -= checkpoint_.shards)
+        before += tensor.counts[earlier];
+      shard.read(data_set_name(quantity, name), before + first, out.first(count));
       out = out.subspan(count);
     }
     first = std::max<std::int64_t>(0, first - tensor.counts[part]);

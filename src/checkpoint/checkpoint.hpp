@@ -43,11 +43,16 @@ struct Position {
   }
 };
 
-/// A tensor, flattened, is the parts that consecutive shards hold of it.
+/// A tensor, flattened, is the parts that consecutive shards hold of it. One that was trained in slices, or a stack of
+/// experts that ranks shared out, can go round the shards several times, and a shard holds its parts end to end.
 struct ShardedTensor {
   std::vector<std::int64_t> shape;
   int first_shard = 0;
   std::vector<std::int64_t> counts;
+
+  [[nodiscard]] int shard_of(std::int64_t part, int shards) const {
+    return static_cast<int>((first_shard + part) % shards);
+  }
 };
 
 /// A folder `checkpoint-N`, as its manifest describes it.
@@ -59,7 +64,7 @@ struct Checkpoint {
   bool has_moments_apart = false;  ///< in files of their own, which may have been removed
   std::map<std::string, ShardedTensor> tensors;
   Manifest files;
-  std::int64_t format_version = kCheckpointVersion;
+  std::int64_t format_version = 2;  ///< or 3, if a tensor goes round the shards
 
   /// Throws InputError if a later release wrote it, and any other exception if the manifest is not whole.
   static Checkpoint open(const std::filesystem::path& folder);

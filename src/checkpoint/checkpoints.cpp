@@ -118,8 +118,7 @@ void Checkpoints::save(const Position& position, const Shards& shards,
   const double started = seconds_running();
   const fs::path target = checkpoint_folder(run_, position.step);
   // All ranks write into it, so its name has no process id.
-  Checkpoint draft{target.string() + ".partial", position, identity_, shards.files(),
-                   identity_.options.save_only_model};
+  Checkpoint draft{target.string() + ".partial", position, identity_, world_.size(), identity_.options.save_only_model};
   try {
     std::optional<Draft> unpublished;  // it may be what fills the disk
     world_.on_leader([&] {

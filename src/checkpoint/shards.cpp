@@ -11,10 +11,6 @@ constexpr std::int64_t kStagedBytes = 512 << 10;  // still in the cache when the
 
 ByteRange bytes_of(const StoredPiece& piece) { return {piece.offset, piece.offset + piece.bytes()}; }
 
-/// A tensor's runs lie in files with consecutive numbers. Where several ranks keep each part of a stack of experts, its
-/// shards are not in the order of their ranks, so they go in a second set of files.
-int first_file_of(const UnitLayout& unit, int ranks) { return unit.parts() > 1 && unit.parts() < ranks ? ranks : 0; }
-
 constexpr std::array kQuantities = {Quantity::weights, Quantity::first_moments, Quantity::second_moments,
                                     Quantity::reference};
 
@@ -41,13 +37,12 @@ std::map<std::string, ShardedTensor> Shards::tensors() const {
         const Piece& piece = stored.parameter.pieces[index];
         ShardedTensor& tensor = all[piece.name];
         tensor.shape = stored.parameter.shape_of(piece);
-        for (int place = 0; place < ranks; ++place) {
-          const std::int64_t count = bytes_of(stored.pieces[index]).within(shards[place].bytes).size() / kFloatBytes;
-          const int file = first_file_of(unit, ranks) + place;
+        for (const auto& [rank, bytes] : shards) {
+          const std::int64_t count = bytes_of(stored.pieces[index]).within(bytes).size() / kFloatBytes;
           if (count == 0) continue;
-          if (tensor.counts.empty()) tensor.first_shard = file;
-          tensor.counts.resize(file - tensor.first_shard);  // a shard between may be all padding
-          tensor.counts.push_back(count);
+          if (tensor.counts.empty()) tensor = {tensor.shape, rank, {0}};
+          while (tensor.shard_of(std::ssize(tensor.counts) - 1, ranks) != rank) tensor.counts.push_back(0);
+          tensor.counts.back() += count;
         }
       }
     }
@@ -55,21 +50,17 @@ std::map<std::string, ShardedTensor> Shards::tensors() const {
   return all;
 }
 
-int Shards::files() const {
-  int first = 0;
-  for (const UnitLayout& unit : state_.layout().units) first = std::max(first, first_file_of(unit, world_.size()));
-  return first + world_.size();
-}
-
 std::vector<Shards::Run> Shards::runs_in(int unit, ByteRange bytes) const {
   std::vector<Run> runs;
   for (const StoredParameter& stored : state_.layout().units[unit].parameters) {
     for (std::size_t index = 0; index < stored.pieces.size(); ++index) {
+      const Piece& piece = stored.parameter.pieces[index];
       const ByteRange whole = bytes_of(stored.pieces[index]), run = whole.within(bytes);
+      const std::int64_t in_tensor =
+          piece.rows_before * stored.parameter.columns + (run.begin - whole.begin) / kFloatBytes;
       for (const Quantity quantity : kQuantities) {
         if (run.size() == 0 || !state_.has(kind_of(quantity), unit)) continue;
-        runs.push_back({quantity, stored.parameter.pieces[index].name, unit, (run.begin - whole.begin) / kFloatBytes,
-                        run.begin / kFloatBytes, run.size() / kFloatBytes});
+        runs.push_back({quantity, piece.name, unit, in_tensor, run.begin / kFloatBytes, run.size() / kFloatBytes});
       }
     }
   }
@@ -84,21 +75,26 @@ std::vector<CheckedFile> Shards::write(const Checkpoint& checkpoint) const {
   const int rank = world_.rank();
   std::map<std::string, std::vector<Run>> by_file = {{checkpoint.file_of(Quantity::weights, rank), {}}};
   for (int unit = 0; unit < std::ssize(state_.layout().units); ++unit) {
-    const UnitLayout& layout = state_.layout().units[unit];
-    const std::vector<RankShard> shards = layout.shards(world_.size());
-    const auto own = std::ranges::find(shards, rank, &RankShard::rank);
-    const int file = first_file_of(layout, world_.size()) + static_cast<int>(own - shards.begin());
-    by_file.try_emplace(checkpoint.file_of(Quantity::weights, file));
-    for (Run& run : runs_in(unit, own->bytes))
-      by_file[checkpoint.file_of(run.quantity, file)].push_back(std::move(run));
+    const std::vector<RankShard> shards = state_.layout().units[unit].shards(world_.size());
+    for (Run& run : runs_in(unit, std::ranges::find(shards, rank, &RankShard::rank)->bytes))
+      by_file[checkpoint.file_of(run.quantity, rank)].push_back(std::move(run));
   }
   std::vector<CheckedFile> files;
   for (const auto& file : by_file) {
     std::vector<VectorHeader> headers;
-    for (const Run& run : file.second) headers.push_back({data_set_name(run.quantity, run.name), run.size});
+    std::vector<std::vector<const Run*>> runs;  // by header: a tensor in slices has several, end to end
+    std::map<std::string, std::size_t> places;
+    for (const Run& run : file.second) {
+      const auto [place, is_new] = places.try_emplace(data_set_name(run.quantity, run.name), headers.size());
+      if (is_new) headers.push_back({place->first, 0}), runs.emplace_back();
+      headers[place->second].size += run.size;
+      runs[place->second].push_back(&run);
+    }
     const std::filesystem::path path = checkpoint.folder / file.first;
     const std::uint64_t checksum = write_vectors(path, headers, [&](std::size_t index, std::int64_t first) {
-      const Run& run = file.second[index];
+      auto next = runs[index].begin();
+      while (first >= (*next)->size) first -= (*next++)->size;
+      const Run& run = **next;
       const std::span<float> values = stage_for(run, first);
       state_.fetch(kind_of(run.quantity), run.unit, run.in_unit + first, values);
       if (run.quantity == Quantity::weights) require_sound_weights(run.name, values);

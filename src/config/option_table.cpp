@@ -382,6 +382,10 @@ Specs layout_options() {
        .member = &Options::wave_tokens,
        .help = "The most tokens that a rank takes through the model at once.",
        .range = kCount},
+      {.name = "vocabulary_slices",
+       .member = &Options::vocabulary_slices,
+       .help = "Take the embedding and the head in so many slices, of at least 64 rows each. More need less memory.",
+       .range = kCount},
       {.name = "share_gpus", .member = &Options::share_gpus, .help = "Let several ranks use one GPU, for tests."},
   };
   for (OptionSpec& spec : specs) spec.unset = "auto";

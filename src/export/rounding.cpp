@@ -74,7 +74,7 @@ void compare_with_start(Rounder& rounder, const OptimizerState& state, const Ten
         const std::int64_t to =
             std::min(at + std::min(values, kSampleValues), state.held(unit).end / size_of(DType::float32));
         if (from < to && start.find(piece.name) != nullptr)
-          rounder.compare(unit, from, to, start, piece.name, from - at);
+          rounder.compare(unit, from, to, start, piece.name, piece.rows_before * stored.parameter.columns + from - at);
         at += values;
       }
     }

@@ -17,23 +17,33 @@ namespace {
 constexpr std::int64_t kBatchValues = std::int64_t{1} << 21;
 constexpr std::int64_t kShardBytes = 5'000'000'000;
 
-/// In the file's order. One with a second name comes again, under that name.
-std::vector<StoredParameter> written_of(const UnitLayout& unit) {
-  std::vector<StoredParameter> written;
-  for (const StoredParameter& stored : unit.parameters) {
-    written.push_back(stored);
-    if (stored.parameter.second_name.empty()) continue;
-    written.emplace_back(stored).parameter.pieces.front().name = stored.parameter.second_name;
+/// A parameter, or a slice of one.
+struct Written {
+  int unit;
+  StoredParameter stored;
+};
+
+/// In the file's order. One with a second name comes again after its last slice, under that name.
+std::vector<Written> written_of(const ModelLayout& layout) {
+  std::vector<Written> written, again;
+  for (int unit = 0; unit < std::ssize(layout.units); ++unit) {
+    for (const StoredParameter& stored : layout.units[unit].parameters) {
+      written.push_back({unit, stored});
+      if (stored.parameter.second_name.empty()) continue;
+      Piece& piece = again.emplace_back(written.back()).stored.parameter.pieces.front();
+      piece.name = stored.parameter.second_name;
+      if (piece.rows_before + piece.rows == stored.parameter.shape_of(piece).front())
+        written.insert(written.end(), again.begin(), again.end());
+    }
   }
   return written;
 }
 
-std::vector<TensorHeader> headers_of(const ModelLayout& layout) {
+std::vector<TensorHeader> headers_of(const std::vector<Written>& written) {
   std::vector<TensorHeader> headers;
-  for (const UnitLayout& unit : layout.units) {
-    for (const StoredParameter& stored : written_of(unit)) {
-      for (const Piece& piece : stored.parameter.pieces)
-        headers.push_back({piece.name, DType::float32, stored.parameter.shape_of(piece)});
+  for (const Written& one : written) {
+    for (const Piece& piece : one.stored.parameter.pieces) {
+      if (piece.rows_before == 0) headers.push_back({piece.name, DType::float32, one.stored.parameter.shape_of(piece)});
     }
   }
   return headers;
@@ -127,30 +137,28 @@ void WeightsWriter::finish() {
 void export_masters(const RankContext& context, const OptimizerState& state, const std::filesystem::path& folder,
                     const Storage& storage) {
   const World& world = context.world;
+  const std::vector<Written> written = written_of(state.layout());
   std::optional<WeightsWriter> writer;
-  world.on_leader([&] { writer.emplace(context.host, folder, headers_of(state.layout()), storage); });
+  world.on_leader([&] { writer.emplace(context.host, folder, headers_of(written), storage); });
   std::vector<float> exact(kBatchValues);
-  std::exception_ptr failure;  // waits for the end of a unit, as the other ranks go on sending
-  for (int unit = 0; unit < std::ssize(state.layout().units); ++unit) {
+  std::exception_ptr failure;  // waits for the end of a parameter, as the other ranks go on sending
+  for (const auto& [unit, stored] : written) {
     throw_if_stopped(world);
     const UnitLayout& layout = state.layout().units[unit];
     const std::vector<RankShard> shards = layout.shards(std::max(state.sharding().ranks, layout.parts()));
-    for (const StoredParameter& stored : written_of(layout)) {
-      std::int64_t at = stored.matrix_offset / size_of(DType::float32);
-      for (const std::int64_t end = at + stored.matrix.elements(); at < end;) {
-        const auto end_of = [](const RankShard& shard) { return shard.bytes.end / size_of(DType::float32); };
-        const RankShard& shard = *std::ranges::upper_bound(shards, at, {}, end_of);
-        const int owner = shard.rank;
-        const std::int64_t count = std::min({end - at, end_of(shard) - at, kBatchValues});
-        const Tensor values = Tensor::dense(exact.data(), DType::float32, 1, count);
-        if (world.rank() == owner) state.fetch(StateKind::masters, unit, at, std::span(exact).first(count));
-        world.pass_to_leader({values.data, static_cast<std::size_t>(values.bytes())}, owner);
-        at += count;
-        try {
-          if (writer && !failure) writer->append(std::span(exact).first(count));
-        } catch (const std::runtime_error&) {
-          failure = std::current_exception();
-        }
+    std::int64_t at = stored.matrix_offset / size_of(DType::float32);
+    for (const std::int64_t end = at + stored.matrix.elements(); at < end;) {
+      const auto end_of = [](const RankShard& shard) { return shard.bytes.end / size_of(DType::float32); };
+      const RankShard& shard = *std::ranges::upper_bound(shards, at, {}, end_of);
+      const std::int64_t count = std::min({end - at, end_of(shard) - at, kBatchValues});
+      const Tensor values = Tensor::dense(exact.data(), DType::float32, 1, count);
+      if (world.rank() == shard.rank) state.fetch(StateKind::masters, unit, at, std::span(exact).first(count));
+      world.pass_to_leader({values.data, static_cast<std::size_t>(values.bytes())}, shard.rank);
+      at += count;
+      try {
+        if (writer && !failure) writer->append(std::span(exact).first(count));
+      } catch (const std::runtime_error&) {
+        failure = std::current_exception();
       }
     }
     world.on_leader([&] {

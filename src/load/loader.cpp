@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "kernels/errors.hpp"
 #include "src/load/float_tensors.hpp"
@@ -198,6 +199,14 @@ void Loader::deliver(const Span& span, const Tensor& records) const {
 }
 
 void Loader::load_dense(const Span& span, const WeightSource& source) const {
+  if (const std::int64_t before = span.piece.rows_before; before > 0) {  // the source knows only the whole tensor
+    Piece whole = span.piece;
+    whole.rows += std::exchange(whole.rows_before, 0);
+    StoredPiece place = span.place;
+    place.offset -= before * place.record_bytes;
+    return load_dense(
+        {span.stored, whole, place, span.first + before, span.end + before, span.shard, span.shard_offset}, source);
+  }
   if (const auto copy = source.originals.find(span.piece.name); copy != source.originals.end()) {
     const Piece original{copy->second.name, span.piece.rows};
     return load_dense({span.stored, original, span.place, span.first, span.end, span.shard, span.shard_offset},

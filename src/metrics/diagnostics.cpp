@@ -121,8 +121,9 @@ void Diagnostics::add_examples(std::int64_t steps_done, const StepRecord& record
 }
 
 void Diagnostics::add_layers(std::int64_t steps_done, const StepRecord& record) {
-  const Architecture model = spec_.job.with_experts_on(spec_.plan.main.layout.expert_parallel).policy.architecture;
-  const Layers layers(model);
+  const Layout& layout = spec_.plan.main.layout;
+  const Architecture model = spec_.job.with_experts_on(layout.expert_parallel).policy.architecture;
+  const Layers layers(model, layout.vocabulary_slices);
   const auto norm = [&](UnitRange units) {
     const auto first = record.squares_by_unit.begin() + units.first;
     return std::sqrt(std::accumulate(first, first + units.count, 0.0));
@@ -132,8 +133,8 @@ void Diagnostics::add_layers(std::int64_t steps_done, const StepRecord& record) 
     norms.emplace_back(fmt::format("layer_{:03}", layer), norm(layers.units_of(layer)));
   }
   const std::optional<Adapter>& adapter = spec_.job.policy.adapter;
-  if (!adapter || adapter->saves_embedding(model)) norms.emplace_back("embedding", norm(Layers::embedding_units()));
-  if (spec_.job.trains_head() && !model.tied_head) norms.emplace_back("head", norm(layers.head_units()));
+  if (!adapter || adapter->saves_embedding(model)) norms.emplace_back("embedding", norm({0, layers.units_of(0).first}));
+  if (spec_.job.trains_head() && !model.tied_head) norms.emplace_back("head", norm(layers.head().units));
   log_.add("grad_norms", steps_done, norms);
 }
 

@@ -11,8 +11,8 @@ UnitTensors open(Gradients& gradients, UnitRange units) {
   return tensors;
 }
 
-void close(Gradients& gradients, UnitRange units, bool is_complete = true) {
-  for (int unit = units.first; unit < units.end(); ++unit) gradients.close(unit, is_complete);
+void close(Gradients& gradients, UnitRange units) {
+  for (int unit = units.first; unit < units.end(); ++unit) gradients.close(unit, /*is_complete=*/true);
 }
 
 }  // namespace
@@ -21,9 +21,9 @@ Decoder::Decoder(Backend& backend, Architecture model, const DecoderBuffers& buf
     : backend_(backend),
       model_(std::move(model)),
       buffers_(buffers),
-      embedding_(backend, model_),
-      layers_(model_),
-      head_(backend, model_, buffers.shape, buffers.head),
+      layers_(model_, buffers.shape.vocabulary_slices),
+      embedding_(backend, model_, layers_, buffers_.shared),
+      head_(backend, model_, layers_, buffers.shape, buffers.head),
       inputs_(backend, buffers_.hidden),
       attention_(backend, buffers_.attention),
       paced_{backend.make_event(), backend.make_event(), backend.make_event()} {
@@ -45,10 +45,9 @@ Tensor Decoder::run(const Wave& wave, const ModelWeights& weights, const Dropout
   const auto input_of = [&](std::int64_t layer) {
     return buffers_.hidden.of(for_backward ? layer : 0).top(wave.size.tokens);
   };
-  const UnitRange head = layers_.head_units();
+  const UnitRange head = head_.first_needed();
 
-  embedding_.forward(wave, weights.acquire(Layers::embedding_units(), layers_.units_of(0)), input_of(0));
-  weights.release(Layers::embedding_units());
+  embedding_.forward(wave, weights, input_of(0));
 
   for (std::int64_t index = 0; index < layers_.size(); ++index) {
     const UnitRange units = layers_.units_of(index);
@@ -64,8 +63,7 @@ Tensor Decoder::run(const Wave& wave, const ModelWeights& weights, const Dropout
     if (for_backward && index + 1 < layers_.size()) attention_.save(index, memory.attention.bytes.rows);
   }
 
-  head_.forward(wave, weights.acquire(head, {}), input_of(layers_.size()), for_backward);
-  weights.release(head);
+  head_.forward(wave, weights, input_of(layers_.size()), for_backward);
   return buffers_.head.scores.top(wave.size.scored);
 }
 
@@ -80,14 +78,10 @@ void Decoder::backward(const Wave& wave, const ModelWeights& weights, const Drop
   pass.routers.slopes = buffers_.routers.slopes;
   const Tensor d_hidden = buffers_.d_hidden.top(wave.size.tokens);
   const bool trains_embedding = weights.adapter() == nullptr || weights.adapter()->saves_embedding(model_);
-  const UnitRange head = layers_.head_units();
 
   for (const auto& named : buffers_.shared) backend_.zero(named.second.gradient.top(wave.size.tokens), Stream::compute);
 
-  const UnitTensors head_weights = weights.acquire(head, layers_.units_of(layers_.size() - 1));
-  head_.backward(wave, head_weights, open(gradients, head), d_hidden);
-  weights.release(head);
-  close(gradients, head, !(model_.tied_head && trains_embedding));
+  head_.backward(wave, weights, gradients, !(model_.tied_head && trains_embedding), d_hidden);
 
   for (std::int64_t index = layers_.size() - 1; index >= 0; --index) {
     const UnitRange units = layers_.units_of(index);
@@ -109,9 +103,7 @@ void Decoder::backward(const Wave& wave, const ModelWeights& weights, const Drop
     close(gradients, units);
   }
 
-  if (!trains_embedding) return;
-  embedding_.backward(wave, open(gradients, Layers::embedding_units()), d_hidden);
-  close(gradients, Layers::embedding_units());
+  embedding_.backward(wave, gradients, trains_embedding ? d_hidden : Tensor{});
 }
 
 Pass Decoder::pass_over(const Wave& wave, const ModelWeights& weights, const Dropout& dropout) const {

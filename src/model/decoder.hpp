@@ -36,8 +36,8 @@ class Decoder {
   Backend& backend_;
   Architecture model_;
   DecoderBuffers buffers_;
-  Embedding embedding_;
   Layers layers_;
+  Embedding embedding_;
   Head head_;
   ActivationOffload inputs_, attention_;
   std::array<Event, 3> paced_;

@@ -133,8 +133,8 @@ void DecoderBuffers::take_kept(Arena& arena, const Layers& layers) {
 
 void DecoderBuffers::save_in_gradients(const Layers& layers, std::span<const Tensor> sums) {
   const auto bytes_of = [&](std::int64_t layer) { return wave_bytes_[layers.kind_of(layer)].saved; };
-  const UnitRange head_units = layers.head_units();
-  int unit = head_units.first == kEmbeddingUnit ? head_units.end() : kEmbeddingUnit;  // the head's are wanted first
+  const UnitRange head_units = layers.head().units;
+  int unit = head_units.first == 0 ? head_units.end() : 0;  // the head's are wanted first
   std::byte* start = nullptr;
   std::int64_t idle = 0, used = 0, first = 0;
   for (std::int64_t layer = 0; layer < first_saving_layer; ++layer) {

@@ -39,6 +39,7 @@ struct DecoderShape {
   Extent chunk;
   std::int64_t longest = 1;    ///< sequence
   std::int64_t head_rows = 0;  ///< scored tokens whose logits exist at once
+  std::int64_t vocabulary_slices = 1;
   KernelTarget target;
   ExpertsShape experts;
   Fp8Products fp8;

@@ -103,7 +103,12 @@ std::vector<Fp8Buffers> Layer::take_fp8_buffers(Arena& arena, Arena& prepared, c
   return buffers;
 }
 
-Layers::Layers(const Architecture& model) : first_units_{embedding_units().end()} {
+Layers::Layers(const Architecture& model, std::int64_t vocabulary_slices) : first_units_{0} {
+  if (model.layers.empty()) return;  // the reference of a job that has none
+  embedding_ = {0, model.vocabulary, vocabulary_slices};
+  for (const PerLayerInputsSpec& spec : blocks_of<PerLayerInputsSpec>(model))
+    per_layer_embedding_ = {embedding_.units.end(), spec.vocabulary, vocabulary_slices};
+  first_units_ = {embedding_.units.count + per_layer_embedding_.units.count};
   std::vector<const LayerSpec*> specs;
   for (const LayerSpec& spec : model.layers) {
     const std::size_t kind =
@@ -115,7 +120,7 @@ Layers::Layers(const Architecture& model) : first_units_{embedding_units().end()
     kind_of_.push_back(kind);
     first_units_.push_back(first_units_.back() + kinds_[kind].units());
   }
-  head_unit_ = model.tied_head ? kEmbeddingUnit : first_units_.back();
+  head_ = model.tied_head ? embedding_ : VocabularyUnits(first_units_.back(), model.head_outputs(), vocabulary_slices);
 }
 
 std::vector<Block*> Layers::blocks() const {

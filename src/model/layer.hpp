@@ -6,6 +6,7 @@
 
 #include "kernels/arena.hpp"
 #include "src/model/sublayer.hpp"
+#include "src/model/vocabulary.hpp"
 
 namespace dpo {
 
@@ -53,20 +54,11 @@ class Layer {
   int units_ = 1;
 };
 
-/// Consecutive units.
-struct UnitRange {
-  int first = 0;
-  int count = 0;
-
-  [[nodiscard]] int end() const { return first + count; }
-};
-
-constexpr int kEmbeddingUnit = 0;
-
-/// A model's layers, and the units that hold its weights: the embedding, each layer's, and the head unless it is tied.
+/// A model's layers, and the units that hold its weights, in this order: the embedding's, the per-layer embedding's,
+/// each layer's, and the head's unless it is tied.
 class Layers {
  public:
-  explicit Layers(const Architecture& model);
+  explicit Layers(const Architecture& model, std::int64_t vocabulary_slices = 1);
 
   [[nodiscard]] std::int64_t size() const { return std::ssize(kind_of_); }
   const Layer& operator[](std::int64_t layer) const { return kinds_[kind_of_[layer]]; }
@@ -76,17 +68,19 @@ class Layers {
   /// Of all kinds, in order.
   [[nodiscard]] std::vector<Block*> blocks() const;
 
-  [[nodiscard]] static UnitRange embedding_units() { return {kEmbeddingUnit, 1}; }
+  [[nodiscard]] const VocabularyUnits& embedding() const { return embedding_; }
+  /// Most models have none.
+  [[nodiscard]] const VocabularyUnits& per_layer_embedding() const { return per_layer_embedding_; }
   [[nodiscard]] UnitRange units_of(std::int64_t layer) const { return {first_units_[layer], (*this)[layer].units()}; }
-  /// They hold the final norm too.
-  [[nodiscard]] UnitRange head_units() const { return {head_unit_, 1}; }
-  [[nodiscard]] int units() const { return std::max(first_units_.back(), head_unit_ + 1); }
+  /// The last holds the final norm too.
+  [[nodiscard]] const VocabularyUnits& head() const { return head_; }
+  [[nodiscard]] int units() const { return std::max(first_units_.back(), head_.units.end()); }
 
  private:
   std::vector<Layer> kinds_;
   std::vector<std::size_t> kind_of_;
   std::vector<int> first_units_;  ///< by layer, and then the end
-  int head_unit_;
+  VocabularyUnits embedding_, per_layer_embedding_, head_;
 };
 
 /// Such as "model.layers.3.".

@@ -96,7 +96,8 @@ std::vector<LayerPass::Step> LayerPass::steps(const Chunk& chunk, const LayerMem
                          kept,
                          pass_.routers,
                          pass_.is_backward && memory.attention.spans_wave(),
-                         pass_.is_backward || memory.saved.spans_wave()};
+                         pass_.is_backward || memory.saved.spans_wave(),
+                         pass_.is_backward};
     all.push_back({sublayers[i], std::move(activations[i]), call, i == 0 ? input : Sublayer::input_of(call)});
   }
   return all;

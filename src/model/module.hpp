@@ -40,6 +40,7 @@ struct Piece {
   Format format = Format::dense;    ///< in memory
   std::string parameter;            ///< that PEFT adapts in place of a module, for a router or experts
   std::int64_t first_row = 0;       ///< in that
+  std::int64_t rows_before = 0;     ///< in its tensor, if it is a slice of the vocabulary. `shape` is then the whole's
 };
 
 /// In the order in which a unit holds them.
@@ -79,6 +80,7 @@ struct Parameter {
   std::string second_name;  ///< under which an adapter's file holds a tied embedding again
   Stack stack;              ///< of experts, and of their adapter's A
   bool is_router = false;   ///< a rounding would change its choices, so it is neither quantized nor multiplied in FP8
+  bool is_input_embedding = false;  ///< whose rows are looked up in float32
 
   [[nodiscard]] std::int64_t rows() const;
   [[nodiscard]] bool is_vector() const { return role >= Role::small; }

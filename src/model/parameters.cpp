@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <iterator>
 
 #include "src/model/blocks/embedding.hpp"
 
@@ -24,6 +25,32 @@ void add_modules(const std::vector<Module>& modules, const std::string& prefix, 
     unit.push_back(weight);
     if (modules[index].has_bias) unit.push_back(bias);
   }
+}
+
+/// It takes turns with no other unit, whose buffers would then be as large.
+void add_per_layer_embedding(const Architecture& model, const Layers& layers, ParameterList& units) {
+  for (const PerLayerInputsSpec& spec : blocks_of<PerLayerInputsSpec>(model)) {
+    Parameter& table = units[layers.per_layer_embedding().units.first].emplace_back(spec.embedding().weight);
+    table.lane = std::ranges::max_element(layers.kinds(), {}, &Layer::units)->units();
+  }
+}
+
+/// The last slice keeps what else the unit holds.
+ParameterList slices_of(const std::vector<Parameter>& unit, const VocabularyUnits& table) {
+  ParameterList slices(table.units.count);
+  for (const Parameter& whole : unit) {
+    if (whole.role != Role::embedding) {
+      slices.back().push_back(whole);
+      continue;
+    }
+    for (int index = 0; index < table.units.count; ++index) {
+      Piece& piece = slices[index].emplace_back(whole).pieces.front();
+      piece.shape = whole.shape_of(piece);
+      piece.rows_before = index * table.rows;
+      piece.rows = std::min(table.rows, piece.rows - piece.rows_before);
+    }
+  }
+  return slices;
 }
 
 bool stays_dense(const Architecture& model, const Piece& piece) {
@@ -92,11 +119,12 @@ std::string magnitudes_name(const std::string& target) {
 ParameterList list_parameters(const Architecture& model, Format format) {
   const Layers layers(model);
   ParameterList units(layers.units());
-  add_modules(Embedding::modules(model), "", kEmbeddingUnit, units);
+  add_modules(Embedding::modules(model), "", layers.embedding().units.first, units);
+  add_per_layer_embedding(model, layers, units);
   for (std::int64_t layer = 0; layer < layers.size(); ++layer) {
     add_modules(layers[layer].modules(), layer_prefix(model, layer), layers.units_of(layer).first, units);
   }
-  add_modules(Head::modules(model), "", layers.head_units().first, units);
+  add_modules(Head::modules(model), "", layers.head().units.first, units);
   for (std::vector<Parameter>& unit : units) {
     std::ranges::stable_sort(unit, {}, &Parameter::role);
     for (Parameter& parameter : unit) set_format(model, format, parameter);
@@ -122,11 +150,27 @@ ParameterList list_parameters(const Architecture& model, const Adapter& adapter)
 }
 
 ParameterList with_fp32_embedding(const Architecture& model, ParameterList units) {
-  std::vector<Parameter>& unit = units[kEmbeddingUnit];
+  std::vector<Parameter>& unit = units.front();
   if (unit.empty() || unit.front().role != Role::embedding) return units;
   if (model.tied_head) unit.insert(unit.begin(), Parameter(unit.front()));
   unit.front().member = &ModuleTensors::fp32;
   return units;
+}
+
+ParameterList in_vocabulary_slices(const Architecture& model, ParameterList units, std::int64_t slices) {
+  const Layers layers(model, slices);
+  ParameterList cut;
+  for (std::vector<Parameter>& unit : units) {
+    const auto tables = {layers.embedding(), layers.per_layer_embedding(), layers.head()};
+    const auto* table = std::ranges::find_if(
+        tables, [&](const VocabularyUnits& one) { return one.units.holds(static_cast<int>(cut.size())); });
+    if (table == tables.end()) {
+      cut.push_back(std::move(unit));
+    } else {
+      std::ranges::move(slices_of(unit, *table), std::back_inserter(cut));
+    }
+  }
+  return cut;
 }
 
 std::int64_t lora_columns_for(const ParameterList& adapter) {

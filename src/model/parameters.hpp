@@ -19,6 +19,8 @@ ParameterList list_parameters(const Architecture& model, Format format = Format:
 ParameterList list_parameters(const Architecture& model, const Adapter& adapter);
 /// Either list, with its embedding, if it has one, as ModuleTensors::fp32.
 ParameterList with_fp32_embedding(const Architecture& model, ParameterList units);
+/// Any of those, in the units of Layers(model, slices).
+ParameterList in_vocabulary_slices(const Architecture& model, ParameterList units, std::int64_t slices);
 
 /// What LoRA can adapt: a projection, or a stack of experts.
 struct LoraTarget {

@@ -13,6 +13,8 @@ class Weights {
   virtual void prefetch(int unit) = 0;
   /// The tensors hold for work that is queued before release(). One layer's units are acquired at a time.
   virtual UnitTensors acquire(int unit) = 0;
+  /// The same, with a trained embedding in float32 too.
+  virtual UnitTensors acquire_for_look_up(int unit) { return acquire(unit); }
   virtual void release(int unit) = 0;
 };
 
@@ -37,9 +39,10 @@ class ModelWeights {
   [[nodiscard]] const Adapter* adapter() const { return adapter_; }
 
   /// `next` is prefetched.
-  [[nodiscard]] UnitTensors acquire(UnitRange units, UnitRange next) const {
+  [[nodiscard]] UnitTensors acquire(UnitRange units, UnitRange next,
+                                    UnitTensors (Weights::*way)(int) = &Weights::acquire) const {
     UnitTensors tensors;
-    each(units, [&](Weights& store, int unit) { tensors.overlay(store.acquire(unit)); });
+    each(units, [&](Weights& store, int unit) { tensors.overlay((store.*way)(unit)); });
     each(next, [](Weights& store, int unit) { store.prefetch(unit); });
     return tensors;
   }

@@ -37,7 +37,7 @@ OptimizerBuffers::OptimizerBuffers(Arena& arena, const ModelLayout& floats, DTyp
   for (const UnitLayout& unit : layout.units) {
     const std::int64_t count = owned_elements(unit, sharding.of_part(unit.parts()).ranks);
     // The device reads the embedding's rows.
-    const Memory weights = where.is_on_host && std::ssize(shards) == kEmbeddingUnit ? Memory::pinned : memory;
+    const Memory weights = where.is_on_host && unit.is_embedding() ? Memory::pinned : memory;
     shards.push_back({{arena.take(Part::optimizer, weights, DType::float32, count),
                        arena.take(Part::optimizer, memory, DType::float32, count),
                        arena.take(Part::optimizer, memory, DType::float32, count)},

@@ -12,17 +12,20 @@ std::int64_t lora_columns_of(const ModelSpec& model) {
 std::int64_t experts_rank_of(const ModelSpec& model) { return model.adapter ? model.adapter->experts_rank() : 0; }
 
 /// A trained model looks tokens up in its masters instead.
-ParameterList stored_list(const ModelSpec& model, DType type, bool is_trained) {
+ParameterList stored_list(const ModelSpec& model, DType type, bool is_trained, std::int64_t slices) {
   const bool is_replaced = model.merged && model.merged->settings.saves_embedding(model.architecture);
   const bool would_round = type == DType::bfloat16 && (model.source_type != type || is_replaced);
   const ParameterList list = list_parameters(model.architecture, model.format);
-  return would_round && !is_trained ? with_fp32_embedding(model.architecture, list) : list;
+  return in_vocabulary_slices(
+      model.architecture, would_round && !is_trained ? with_fp32_embedding(model.architecture, list) : list, slices);
 }
 
-ModelLayout adapter_layout(const ModelSpec& model, DType type, bool is_trained) {
+ModelLayout adapter_layout(const ModelSpec& model, DType type, bool is_trained, std::int64_t slices) {
   const ParameterList list = list_parameters(model.architecture, *model.adapter);
   const bool would_round = type == DType::bfloat16 && !is_trained;
-  return {would_round ? with_fp32_embedding(model.architecture, list) : list, type, 0, is_trained};
+  return {in_vocabulary_slices(model.architecture, would_round ? with_fp32_embedding(model.architecture, list) : list,
+                               slices),
+          type, 0, is_trained};
 }
 
 Placement frozen_placement(const Layout& layout, const Hardware& hardware) {
@@ -53,6 +56,7 @@ DecoderShape decoder_shape(const Job& job, const JobUnits& units, bool trains, c
           .chunk = layout.chunk,
           .longest = workload.longest,
           .head_rows = std::min({head_rows, wave.scored, ceil_div(layout.chunk.tokens, 2)}),
+          .vocabulary_slices = layout.vocabulary_slices,
           .target = {hardware.capability, hardware.threads, layout.attention, workload.typical_length},
           .experts = {units.experts_rank, job.policy.format != Format::dense || job.reference.format != Format::dense,
                       job.router_loss.weight > 0},
@@ -65,29 +69,29 @@ DecoderShape decoder_shape(const Job& job, const JobUnits& units, bool trains, c
           .saving_layers = trains ? layout.saving_layers : 0,
           .attention_layers = trains ? layout.attention_layers : 0,
           .is_selective = layout.recomputes_selectively,
-          .saves_head = trains && layout.saving_layers > 0,
+          .saves_head = trains && layout.saves_head(),
           .offloads_inputs = trains && layout.offloads_activations,
           .shares_driver = layout.offload_optimizer};
 }
 
-JobUnits::JobUnits(const Job& job)
-    : layers(job.policy.architecture),
-      reference_layers(job.reference.architecture),
+JobUnits::JobUnits(const Job& job, std::int64_t slices)
+    : layers(job.policy.architecture, slices),
+      reference_layers(job.reference.architecture, slices),
       lora_columns(std::max(lora_columns_of(job.policy), lora_columns_of(job.reference))),
       experts_rank(std::max(experts_rank_of(job.policy), experts_rank_of(job.reference))),
-      base(stored_list(job.policy, job.compute_type, job.trains_all()), job.compute_type, lora_columns,
+      base(stored_list(job.policy, job.compute_type, job.trains_all(), slices), job.compute_type, lora_columns,
            job.trains_all()) {
-  if (job.policy.adapter) adapter = adapter_layout(job.policy, job.compute_type, job.trains);
-  if (job.reference.adapter) reference_adapter = adapter_layout(job.reference, job.compute_type, false);
+  if (job.policy.adapter) adapter = adapter_layout(job.policy, job.compute_type, job.trains, slices);
+  if (job.reference.adapter) reference_adapter = adapter_layout(job.reference, job.compute_type, false, slices);
   if (job.reference_kind == ReferenceKind::own_copy || job.reference_kind == ReferenceKind::synced) {
     const bool is_synced = job.reference_kind == ReferenceKind::synced;
-    reference.emplace(stored_list(job.reference, job.compute_type, is_synced), job.compute_type,
+    reference.emplace(stored_list(job.reference, job.compute_type, is_synced, slices), job.compute_type,
                       lora_columns_of(job.reference), is_synced);
   }
   if (job.trains) {
     const Architecture& model = job.policy.architecture;
-    trained_floats.emplace(job.trains_all() ? list_parameters(model) : list_parameters(model, *job.policy.adapter),
-                           DType::float32);
+    const ParameterList list = job.trains_all() ? list_parameters(model) : list_parameters(model, *job.policy.adapter);
+    trained_floats.emplace(in_vocabulary_slices(model, list, slices), DType::float32);
   }
 }
 

@@ -22,6 +22,7 @@ struct Layout {
   bool sends_gradients_early = false;  ///< of the cores' part of a shared update, for more host memory
   Extent chunk;
   std::int64_t chunks_per_wave = 1;
+  std::int64_t vocabulary_slices = 1;
   std::int64_t saving_layers = 0;     ///< that save their activations for the backward pass
   std::int64_t attention_layers = 0;  ///< that save at least attention's output; the saving ones count too
   bool recomputes_selectively = false;
@@ -31,6 +32,8 @@ struct Layout {
   bool converts_once = false;  ///< whole weights stay dequantized, or rounded to FP8, in a job that only samples
   int expert_parallel = 1;     ///< consecutive ranks that share out each layer's experts
 
+  /// The logits' gradient. That of a slice is not known until every slice has been scored.
+  [[nodiscard]] bool saves_head() const { return saving_layers > 0 && vocabulary_slices == 1; }
   /// Whether the device does part of an offloaded update. It needs the gradients and the weights there.
   [[nodiscard]] bool shares_update() const { return offload_optimizer && !offload_param; }
   /// The first wave hides a host update, and a small last one costs little while nothing travels with it.
@@ -39,7 +42,7 @@ struct Layout {
 
 /// How a job's tensors lie in units.
 struct JobUnits {
-  explicit JobUnits(const Job& job);
+  explicit JobUnits(const Job& job, std::int64_t slices = 1);  ///< of the vocabulary
 
   Layers layers, reference_layers;
   std::int64_t lora_columns, experts_rank;

@@ -78,7 +78,8 @@ const std::vector<Setting> kSettings = {setting("zero_stage", &Options::zero_sta
                                         setting("offload_optimizer", &Options::offload_optimizer),
                                         setting("precompute_ref_log_probs", &Options::precompute_ref_log_probs),
                                         setting("gradient_checkpointing", &Options::gradient_checkpointing),
-                                        setting("wave_tokens", &Options::wave_tokens)};
+                                        setting("wave_tokens", &Options::wave_tokens),
+                                        setting("vocabulary_slices", &Options::vocabulary_slices)};
 
 class Adviser {
  public:
@@ -197,6 +198,8 @@ std::string describe(const Plan& plan, const Job& job, const Workload& workload,
   if (layout.offload_optimizer) choices.emplace_back("optimizer on the host");
   if (layout.offload_param) choices.emplace_back("weights on the host");
   if (layout.offloads_activations) choices.emplace_back("activations on the host");
+  if (const int slices = Layers(model, layout.vocabulary_slices).embedding().units.count; slices > 1)
+    choices.push_back(fmt::format("the vocabulary in {} slices", slices));
   const bool only_samples = workload.sampling && !job.trains;
   if (!only_samples)
     choices.push_back(fmt::format("waves of {} x {} tokens", layout.chunks_per_wave, layout.chunk.tokens));

@@ -21,6 +21,9 @@ constexpr std::int64_t kPairBytes = 300;  // its place, its turn, its reference'
 constexpr std::int64_t kGpuChunkStep = 2112;
 constexpr std::int64_t kCpuChunkStep = 128;
 constexpr std::int64_t kChunkSteps = 8;
+/// Of a slice of the vocabulary: enough for a matmul at full speed, and for a collective at full bandwidth.
+constexpr std::int64_t kSliceRows = 8192;
+constexpr double kSlicesHandicap = 1.04;  // the time model does not see the launches that they add
 
 template <typename T>
 std::vector<T> unless_given(const std::optional<T>& given, std::vector<T> all) {
@@ -34,18 +37,25 @@ std::optional<AttentionKernel> asked_attention(const LayoutOptions& options) {
 
 bool is_clearly_faster(double seconds, const Phase& than) { return seconds < 0.99 * than.step_seconds; }
 
+/// How the model is cut into units.
+struct UnitCuts {
+  int expert_parallel;
+  std::int64_t vocabulary_slices;
+};
+
 class Search {
  public:
-  Search(const Job& job, int expert_parallel, const Workload& workload, const Hardware& hardware,
+  Search(const Job& job, const UnitCuts& cuts, const Workload& workload, const Hardware& hardware,
          const Options& options)
-      : job_(job.with_experts_on(expert_parallel)),
-        units_(job_),
+      : job_(job.with_experts_on(cuts.expert_parallel)),
+        slices_(cuts.vocabulary_slices),
+        units_(job_, slices_),
         workload_(workload),
         hardware_(hardware),
         options_(options) {}
 
-  /// With `chunk`, only layouts that have it. `chosen` is one to beat.
-  [[nodiscard]] Phase best(const std::optional<Extent>& chunk = {}, std::optional<Phase> chosen = {}) const {
+  /// With `chunk`, only layouts that have it. `chosen` is the one to beat.
+  [[nodiscard]] Phase best(const std::optional<Extent>& chunk, std::optional<Phase> chosen = {}) const {
     std::vector<Layout> layouts;
     for (const Layout& placed : placements()) {
       for (const Extent& size : chunk ? std::vector{*chunk} : chunks()) {
@@ -53,6 +63,7 @@ class Search {
           layouts.push_back(placed);
           layouts.back().attention = asked_attention(options_);
           layouts.back().expert_parallel = job_.expert_parallel;
+          layouts.back().vocabulary_slices = slices_;
           layouts.back().chunk = size;
           layouts.back().chunks_per_wave = count;
           if (most_saving() > 0) layouts.emplace_back(Layout(layouts.back())).recomputes_selectively = true;
@@ -63,7 +74,9 @@ class Search {
     for (const Layout& layout : layouts) {
       // Simpler layouts come first, and another must be clearly faster. Timing is cheaper than sizing.
       const auto could_win = [&](double seconds) {
-        return !chosen || !chosen->fits || is_clearly_faster(seconds, *chosen);
+        if (!chosen || !chosen->fits) return true;
+        return is_clearly_faster(chosen->layout.vocabulary_slices < slices_ ? kSlicesHandicap * seconds : seconds,
+                                 *chosen);
       };
       if (!could_win(
               step_seconds(job_, units_, saving(layout, job_.policy.architecture.depth()), workload_, hardware_)))
@@ -73,6 +86,8 @@ class Search {
     }
     return *chosen;
   }
+
+  [[nodiscard]] Phase best_like(const Layout& layout) const { return saving_what_fits(layout); }
 
  private:
   [[nodiscard]] std::vector<Layout> placements() const {
@@ -235,6 +250,7 @@ class Search {
   }
 
   Job job_;
+  std::int64_t slices_;
   JobUnits units_;
   const Workload& workload_;
   const Hardware& hardware_;
@@ -253,19 +269,42 @@ std::set<int> expert_splits(const Job& job, const Hardware& hardware, const Opti
   return {1, largest_in(std::gcd(hardware.ranks, hardware.ranks_in_node)), largest_in(hardware.ranks)};
 }
 
-Plan search_once(const Job& job, const Workload& workload, const Hardware& hardware, const Options& options) {
+/// With the vocabulary whole, or in slices.
+std::set<std::int64_t> slice_counts(const Job& job, const Options& options) {
+  if (options.vocabulary_slices) return {*options.vocabulary_slices};
+  return {1, ceil_div(job.policy.architecture.vocabulary, kSliceRows)};
+}
+
+UnitCuts cuts_of(const Layout& layout) { return {layout.expert_parallel, layout.vocabulary_slices}; }
+
+Phase best_phase(const Job& job, const Workload& workload, const Hardware& hardware, const Options& options) {
   std::optional<Phase> best;
-  for (const int ranks : expert_splits(job, hardware, options))
-    best = Search(job, ranks, workload, hardware, options).best({}, best);
-  Plan plan{best.value()};
+  for (const std::int64_t slices : slice_counts(job, options)) {
+    for (const int ranks : expert_splits(job, hardware, options))
+      best = Search(job, {ranks, slices}, workload, hardware, options).best({}, best);
+  }
+  const Phase phase = best.value();
+  if (phase.fits || phase.layout.attention) return phase;
+  // The last thing to give up is cuDNN's attention, whose workspace can take gigabytes.
+  Layout lean = phase.layout;
+  lean.attention = AttentionKernel::builtin;
+  const Phase other = Search(job, cuts_of(lean), workload, hardware, options).best_like(lean);
+  return other.gpu_bytes < phase.gpu_bytes ? other : phase;
+}
+
+Plan search_once(const Job& job, const Workload& workload, const Hardware& hardware, const Options& options) {
+  Plan plan{best_phase(job, workload, hardware, options)};
   if (job.reference_kind == ReferenceKind::own_copy && plan.main.layout.precomputes_reference) {
     const Job alone = job.reference_alone();
     Workload scoring = workload;
     scoring.sampling.reset();
-    const Search search(alone, plan.main.layout.expert_parallel, scoring, hardware, options);
-    // In the policy's chunks it rounds as the policy will, so the first loss is exactly ln 2.
-    plan.reference = search.best(plan.main.layout.chunk);
-    if (!plan.reference->fits) plan.reference = search.best();
+    const Layout& main = plan.main.layout;
+    Options alike = options;
+    if (main.attention == AttentionKernel::builtin) alike.attention = "builtin";
+    alike.expert_parallel = main.expert_parallel;  // a communicator is never given back
+    // In the policy's chunks and slices it rounds as the policy will, so the first loss is exactly ln 2.
+    plan.reference = Search(alone, cuts_of(main), scoring, hardware, alike).best(main.chunk);
+    if (!plan.reference->fits) plan.reference = best_phase(alone, scoring, hardware, alike);
   }
   return plan;
 }

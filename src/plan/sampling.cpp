@@ -38,7 +38,7 @@ DecoderShape SamplingRoom::decoder_shape(DecoderShape scoring) const {
   constexpr std::int64_t kMostHeadRows = 512;
   scoring.wave = scoring.chunk = pass();
   scoring.longest = longest_prompt + new_tokens;
-  scoring.head_rows = std::min(samples, kMostHeadRows);
+  scoring.head_rows = scoring.vocabulary_slices > 1 ? samples : std::min(samples, kMostHeadRows);  // see Head::draw()
   scoring.target.attention = AttentionKernel::builtin;  // it reads kept keys where they lie
   scoring.shares_driver = false;
   scoring.kept_tokens = prompt_rows + samples * new_tokens;

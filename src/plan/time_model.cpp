@@ -83,7 +83,7 @@ class Step {
     // The layers that save in the gradients are the last that recompute, as are those that save attention's output.
     const double attention_again = again - attention + std::min(in_gradients, attention / waves_);
     const double selective = in_gradients + (layout_.recomputes_selectively ? saving : 0);
-    const double head = (job_.trains_head() ? 2 : 1) + (layout_.saving_layers > 0 ? 0 : 1);
+    const double head = (job_.trains_head() ? 2 : 1) + (layout_.saves_head() ? 0 : 1);
     // Experts that are shared out save nothing, and so make their first product again in every layer.
     const double exchange = layout_.expert_parallel == 1
                                 ? 0

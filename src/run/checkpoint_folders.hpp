@@ -13,7 +13,7 @@
 namespace dpo {
 
 inline constexpr const char* kManifest = "manifest.json";
-inline constexpr std::int64_t kCheckpointVersion = 2;
+inline constexpr std::int64_t kCheckpointVersion = 3;  ///< the highest that is read
 
 std::filesystem::path checkpoint_folder(const std::filesystem::path& run, std::int64_t step);
 /// The steps that have such a folder with a manifest or a shard in it, whole or not, newest first.

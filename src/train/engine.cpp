@@ -38,7 +38,7 @@ Engine::Engine(const RankContext& context, const Job& job, const Sources& source
       objective_(make_objective(options, options)),
       cost_(job_.policy.architecture),
       balancing_(balancing_of(job_, phase.layout, hardware.ranks)),
-      units_(job_),
+      units_(job_, phase.layout.vocabulary_slices),
       arena_(context.backend, phase.footprint),
       buffers_(arena_, job_, units_, phase.layout, workload, hardware),
       models_(context, job_, buffers_, sources,

@@ -69,6 +69,10 @@ struct UnitLayout {
   std::vector<StackPart> stack_parts;
   std::int64_t largest_part = 0;  ///< in bytes
 
+  /// Or a slice of it. Such units come first.
+  [[nodiscard]] bool is_embedding() const {
+    return !parameters.empty() && parameters.front().parameter.is_input_embedding;
+  }
   [[nodiscard]] int parts() const { return std::max(1, static_cast<int>(stack_parts.size())); }
   [[nodiscard]] ByteRange part_of(int rank) const {
     return stack_parts.empty() ? ByteRange{0, bytes} : stack_parts[rank % parts()].bytes;

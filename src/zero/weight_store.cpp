@@ -38,13 +38,22 @@ StoreBuffers::StoreBuffers(Arena& arena, Part part, const ModelLayout& model, co
     for (const std::int64_t bytes : layout.largest_by_lane(dequantized_bytes))
       dequantized.push_back(take_scratch(bytes));
   }
-  const std::int64_t embedding = layout.units[kEmbeddingUnit].shard_bytes(ranks) / size_of(layout.type) * ranks;
-  fp32_embedding =
-      arena.take(Part::scratch, Memory::device, DType::float32, layout.is_trained && ranks > 1 ? embedding : 0);
+  if (!layout.is_trained || ranks == 1) return;
+  std::vector<std::int64_t> sizes;
+  for (const UnitLayout& unit : layout.units) {
+    if (unit.is_embedding()) sizes.push_back(unit.shard_bytes(ranks) / size_of(layout.type) * ranks);
+  }
+  if (!placement.is_resident && !sizes.empty()) sizes = {std::ranges::max(sizes)};
+  for (const std::int64_t size : sizes)
+    fp32_embeddings.push_back(arena.take(Part::scratch, Memory::device, DType::float32, size));
 }
 
 WeightStore::WeightStore(const RankContext& context, StoreBuffers buffers)
-    : context_(context), buffers_(std::move(buffers)), units_(buffers_.homes.size()) {
+    : context_(context),
+      buffers_(std::move(buffers)),
+      units_(buffers_.homes.size()),
+      in_fp32_embeddings_(buffers_.fp32_embeddings.size(), -1),
+      masters_passed_(context.backend.make_event()) {
   for (Unit& unit : units_) {
     unit.written = context.backend.make_event();
     unit.arrived = context.backend.make_event();
@@ -112,16 +121,40 @@ UnitTensors WeightStore::acquire(int unit) {
   return tensors;
 }
 
+UnitTensors WeightStore::acquire_for_look_up(int unit) {
+  UnitTensors tensors = acquire(unit);
+  if (!layout().is_trained || !layout().units[unit].is_embedding()) return tensors;
+  ModuleTensors& slice = tensors.at(kVocabularyMatrix);
+  const Tensor floats = buffers_.fp32_embeddings.empty() ? masters_[unit] : gathered_masters(unit);
+  slice.fp32 = Tensor::dense(floats.data, DType::float32, slice.weight.rows, slice.weight.columns);
+  return tensors;
+}
+
+Tensor WeightStore::gathered_masters(int unit) {
+  const int room = placement().is_resident ? unit : 0;
+  const Tensor& mine = masters_[unit];
+  const Tensor whole = buffers_.fp32_embeddings[room].top(mine.rows * placement().sharding.ranks);
+  const int before = std::exchange(in_fp32_embeddings_[room], unit);
+  if (before == unit) return whole;
+  Backend& backend = context_.backend;
+  const Delayed delayed(backend, travel_delay());
+  if (before >= 0) {  // its rows must have been looked up
+    backend.record(masters_passed_, Stream::compute);
+    backend.wait(Stream::inbound, masters_passed_);
+  }
+  backend.copy(whole.row_range(context_.world.rank() * mine.rows, mine.rows), mine, Stream::inbound);
+  context_.collectives.all_gather(Group::all, whole, Stream::inbound);
+  backend.record(masters_passed_, Stream::inbound);
+  backend.wait(Stream::compute, masters_passed_);
+  return whole;
+}
+
 void WeightStore::fetch_fp32(int unit) const {
   const UnitLayout& stored = layout().units[unit];
   const Tensor& fp32 = buffers_.fp32_vectors[unit];
   const Tensor& mine = masters_[unit];
   const std::int64_t first_vector = stored.matrix_bytes / size_of(layout().type);
   const std::int64_t first_mine = rank_in(placement().sharding.group, context_.world) * mine.rows;
-  if (unit == kEmbeddingUnit && buffers_.fp32_embedding) {
-    context_.backend.copy(buffers_.fp32_embedding.row_range(first_mine, mine.rows), mine, Stream::inbound);
-    context_.collectives.all_gather(Group::all, buffers_.fp32_embedding, Stream::inbound);
-  }
   if (!fp32) return;
   const std::int64_t first = std::max(first_vector, first_mine);
   const std::int64_t count = std::min(stored.bytes / size_of(layout().type), first_mine + mine.rows) - first;
@@ -137,11 +170,6 @@ void WeightStore::fetch_fp32(int unit) const {
 
 void WeightStore::point_at_fp32(int unit, UnitTensors& tensors) const {
   const UnitLayout& stored_unit = layout().units[unit];
-  if (unit == kEmbeddingUnit && tensors[kVocabularyMatrix].weight) {
-    ModuleTensors& embedding = tensors.at(kVocabularyMatrix);
-    const Tensor& floats = buffers_.fp32_embedding ? buffers_.fp32_embedding : masters_[unit];
-    embedding.fp32 = Tensor::dense(floats.data, DType::float32, embedding.weight.rows, embedding.weight.columns);
-  }
   for (const StoredParameter& stored : stored_unit.parameters) {
     if (!stored.parameter.is_fp32()) continue;
     const std::int64_t first = (stored.matrix_offset - stored_unit.matrix_bytes) / size_of(layout().type);
@@ -185,6 +213,7 @@ void WeightStore::release(int unit) {
 
 void WeightStore::begin_change() {
   for (Lane& lane : lanes_) lane.units = {-1, -1};
+  std::ranges::fill(in_fp32_embeddings_, -1);
   for (Unit& unit : units_) {
     unit.publication = {};
     unit.change = unit.publication.get_future();

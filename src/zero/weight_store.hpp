@@ -36,7 +36,9 @@ struct StoreBuffers {
   /// By unit, if the layout is trained: its vectors in float32. A norm's weight is near 1, where bf16 would hide
   /// thousands of updates, and each scales a whole column.
   std::vector<Tensor> fp32_vectors;
-  Tensor fp32_embedding;            ///< its unit's masters, gathered; a rank that owns them all reads them in place
+  /// For the gathered masters of the embedding's units: one for each if they are resident, and else one in which they
+  /// take turns. A rank that owns them all reads them in place.
+  std::vector<Tensor> fp32_embeddings;
   std::vector<Tensor> dequantized;  ///< by lane: the quantized weights of the unit in use. By unit, if they stay
 };
 
@@ -47,6 +49,7 @@ class WeightStore final : public Weights {
 
   void prefetch(int unit) override;
   UnitTensors acquire(int unit) override;
+  UnitTensors acquire_for_look_up(int unit) override;
   void release(int unit) override;
 
   [[nodiscard]] const ModelLayout& layout() const { return buffers_.layout; }
@@ -88,6 +91,7 @@ class WeightStore final : public Weights {
   }
   [[nodiscard]] Tensor own_part(int unit, const Tensor& whole) const;
   void fetch_fp32(int unit) const;
+  [[nodiscard]] Tensor gathered_masters(int unit);
   void point_at_fp32(int unit, UnitTensors& tensors) const;
   void dequantize(const UnitLayout& layout, const Tensor& whole, const UnitTensors& tensors) const;
   /// Where they stay dequantized.
@@ -98,6 +102,8 @@ class WeightStore final : public Weights {
   std::vector<Unit> units_;
   std::vector<Tensor> masters_;
   std::vector<Lane> lanes_;
+  std::vector<int> in_fp32_embeddings_;  ///< the unit in each, or -1
+  Event masters_passed_;
 };
 
 }  // namespace dpo

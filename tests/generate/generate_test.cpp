@@ -135,7 +135,8 @@ TEST_P(Layouts, ChangeNoSampleAndEvalAgrees) {
   EXPECT_EQ(reasons.size(), 2U);
   EXPECT_NE(plain[0]["completion_ids"], plain[1]["completion_ids"]);
   expect_scored_alike(plain, model, {}, mode);
-  expect_same_samples(samples_of(model, all + Words{"--zero_stage", "3", "--offload_param"}, 3, mode), plain);
+  const Words scattered = {"--zero_stage", "3", "--offload_param", "--vocabulary_slices", "3"};
+  expect_same_samples(samples_of(model, all + scattered, 3, mode), plain);
   const Words last = drawing + Words{"--dataset_name", scratch.write("last.jsonl", prompts.back().dump())};
   expect_same_samples(samples_of(model, last, 2, mode), {plain.end() - 3, plain.end()});
 }

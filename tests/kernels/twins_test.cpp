@@ -54,8 +54,23 @@ Results token_scores(Workbench& bench, std::int64_t vocabulary, float softcap = 
   const std::int64_t padding = round_up(vocabulary, 64) - vocabulary;
   const Tensor scores = bench.zeros(kFloat, 70, kTokenScoreFloats), d_logits = bench.values(70, vocabulary, padding);
   bench.on.score_tokens(scores, bench.random(kFloat, 70, vocabulary, padding, 4), softcap,
-                        integers(bench, 70, 1, 0, static_cast<int>(vocabulary)), d_logits);
+                        integers(bench, 70, 1, 0, static_cast<int>(vocabulary)), d_logits, {});
   Results results = {d_logits};
+  for (int column = 0; column < kTokenScoreFloats; ++column) results.push_back(scores.column_range(column, 1));
+  return results;
+}
+
+/// The second slice is short, and comes first.
+Results token_scores_in_slices(Workbench& bench, float softcap) {
+  const Tensor scores = bench.zeros(kFloat, 70, kTokenScoreFloats),
+               sums = bench.zeros(kFloat, 70, LogitSlice::kSumFloats);
+  const Tensor targets = integers(bench, 70, 1, 0, 8192 + 563);
+  const Tensor d_low = bench.values(70, 8192), d_high = bench.values(70, 563, 13);
+  bench.on.score_tokens(scores, bench.random(kFloat, 70, 563, 13, 4), softcap, targets, {}, {sums, 8192, true});
+  bench.on.score_tokens(scores, bench.random(kFloat, 70, 8192, 0, 4), softcap, targets, {}, {sums, 0, false});
+  bench.on.slice_gradient(d_low, bench.random(kFloat, 70, 8192, 0, 3), softcap, targets, {sums, 0});
+  bench.on.slice_gradient(d_high, bench.random(kFloat, 70, 563, 13, 3), softcap, targets, {sums, 8192});
+  Results results = {d_low, d_high};
   for (int column = 0; column < kTokenScoreFloats; ++column) results.push_back(scores.column_range(column, 1));
   return results;
 }
@@ -70,11 +85,12 @@ Results row_moves(Workbench& bench) {
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, {}, [&](int row) { return id_of[row]; });
   bench.on.gather_rows(gathered, input, integers(bench, 900, 2, -200, kTokens));
-  bench.on.scatter_add_rows(table, input, ids, bench.upload(DType::int32, order), 3);
+  bench.on.scatter_add_rows(table.top(70), 2, input, ids, bench.upload(DType::int32, order), 3);
   bench.on.scale_rows(scaled, input, bench.random(kFloat, kTokens));
   bench.on.drop(dropped, input, dropped, {ids, 5, 0.1F});
   const Tensor found = bench.values(kTokens, kWidth);
-  bench.on.look_up(found, table, ids, integers(bench, kTokens, 1, 0, 500));
+  bench.on.look_up(found, table.top(60), 0, ids, integers(bench, kTokens, 1, 0, 500));
+  bench.on.look_up(found, bench.values(30, kWidth), 60, ids, {});
   return {gathered, table, scaled, dropped, found};
 }
 
@@ -223,6 +239,8 @@ const std::vector<Operation> kOperations = {
     {"head_norms", [](Workbench& bench) { return norms(bench, 128); }},
     {"token_scores", [](Workbench& bench) { return token_scores(bench, kVocabulary); }},
     {"odd_token_scores", [](Workbench& bench) { return token_scores(bench, 563); }},
+    {"sliced_token_scores", [](Workbench& bench) { return token_scores_in_slices(bench, 0); }},
+    {"capped_sliced_token_scores", [](Workbench& bench) { return token_scores_in_slices(bench, 6); }},
     {"capped_token_scores", [](Workbench& bench) { return token_scores(bench, 9001, 6); }},
     {"expert_steps", expert_steps},
     {"row_moves", row_moves},

@@ -69,6 +69,27 @@ TEST(Plan, AnswersForHardwareThatIsNotHere) {
   EXPECT_NEAR(disk.get<double>() / (16 * kShare), 4 + 3 * 12, 0.1);
 }
 
+TEST(Plan, TakesTheVocabularyInSlicesWhereMemoryIsShort) {
+  const Scratch scratch;  // the shape of Qwen-14B
+  scratch.write("config.json", R"({"model_type": "qwen2", "hidden_size": 5120, "intermediate_size": 13696,
+    "num_hidden_layers": 40, "num_attention_heads": 40, "num_key_value_heads": 40, "vocab_size": 152064,
+    "tie_word_embeddings": false, "dtype": "bfloat16"})");
+  const auto plan = [&](const Words& more) {
+    return run_program(
+        Words{"plan", "--model_name_or_path", scratch.path(), "--max_length", "4096", "--zero_stage", "3"} +
+            Words{"--offload_optimizer", "--gradient_checkpointing", "--global_batch_size", "128", "--gpus_per_node",
+                  "8"} +
+            more,
+        1, scratch.path());
+  };
+  const Outcome small = plan({"--gpu_memory_gib", "8"}), ample = plan({});
+  EXPECT_TRUE(ended(small, 0));
+  EXPECT_NE(small.out.find("the vocabulary in 19 slices"), std::string::npos) << small.out;
+  EXPECT_TRUE(ended(ample, 0));
+  EXPECT_EQ(ample.out.find("slices"), std::string::npos) << ample.out;
+  EXPECT_TRUE(ended(plan({"--gpu_memory_gib", "8", "--vocabulary_slices", "1"}), 2, "with vocabulary_slices: auto"));
+}
+
 class Estimate : public testing::Test {
  protected:
   /// A folder with the config.json of Mistral 7B, and `changes` to it.

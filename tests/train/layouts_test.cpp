@@ -32,6 +32,7 @@ const Factors kFactors = {
     {{"--gradient_checkpointing", "false"}, {"--gradient_checkpointing", "true"}},
     {{"--precompute_ref_log_probs", "false"}, {"--precompute_ref_log_probs", "true"}},
     {{}, {"--wave_tokens", "1"}},
+    {{}, {"--vocabulary_slices", "3"}},
     {{}, {}, {}, {}}};  // 1 to 4 ranks
 
 /// Seeded and greedy: each next choice is the best of many draws, until every two values have met.

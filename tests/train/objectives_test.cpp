@@ -132,7 +132,8 @@ TEST_P(EachObjective, ResumesOnOtherRanksUnderZero3AndOffload) {
                         "--offload_optimizer",
                         "--offload_param",
                         "--gradient_checkpointing",
-                        "--precompute_ref_log_probs"};
+                        "--precompute_ref_log_probs",
+                        "--vocabulary_slices=4"};
   ASSERT_TRUE(ended(run("train", GetParam(), Words{"--output_dir", "run"} + layout, 2), 0, "resumed after step 3"));
   Expected(GetParam()).check_steps(run_);
   const Outcome report = plainly({"report", "run", "--json"});

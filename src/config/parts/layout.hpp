@@ -20,6 +20,7 @@ struct LayoutOptions {
   std::optional<double> gpu_memory_gib;
   std::optional<double> host_memory_gib;
   std::optional<std::int64_t> wave_tokens;
+  std::optional<std::int64_t> vocabulary_slices;
   bool share_gpus = false;
 
   bool operator==(const LayoutOptions&) const = default;

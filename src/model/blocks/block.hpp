@@ -96,6 +96,7 @@ struct BlockCall {
   RouterBooks routers;
   bool has_attention = false;   ///< the activations of that Lifetime are still there from the forward pass
   bool is_for_backward = true;  ///< else nothing reads the activations after this call
+  bool is_repeated = false;     ///< forward() has already run on this chunk
 
   const Tensor& operator[](int activation) const { return activations[activation]; }
   [[nodiscard]] const ModuleTensors& weights_of(int module) const { return layer_weights[first_module + module]; }

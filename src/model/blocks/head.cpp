@@ -1,6 +1,9 @@
 #include "src/model/blocks/head.hpp"
 
+#include <tuple>
+
 #include "src/model/blocks/embedding.hpp"
+#include "src/model/weights.hpp"
 
 namespace dpo {
 namespace {
@@ -21,7 +24,9 @@ HeadBuffers::HeadBuffers(Arena& arena, const Architecture& model, const DecoderS
   };
   const std::int64_t scored = shape.wave.scored;
   const std::int64_t backward = shape.has_backward ? scored : 0;
-  const std::int64_t outputs = model.head_outputs();
+  const std::int64_t all = model.head_outputs();
+  const std::int64_t outputs =
+      shape.kept_sequences > 0 ? all : VocabularyUnits::slice_rows(all, shape.vocabulary_slices);
   const std::int64_t padding = round_up(outputs, 64) - outputs;
   selected = take(Part::activations, shape.type, scored, model.hidden_size);
   scales = take(Part::activations, DType::float32, scored);
@@ -33,6 +38,8 @@ HeadBuffers::HeadBuffers(Arena& arena, const Architecture& model, const DecoderS
                   shape.saves_head ? backward : std::min(backward, shape.head_rows), outputs, padding);
   d_normed = take(Part::scratch, shape.type, backward, model.hidden_size);
   weighted = take(Part::scratch, shape.type, shape.trains_head ? scored : 0, model.hidden_size);
+  sums = take(Part::activations, DType::float32, outputs < all ? scored : 0, LogitSlice::kSumFloats);
+  d_normed_sum = take(Part::scratch, DType::float32, outputs < all ? backward : 0, model.hidden_size);
 }
 
 std::vector<Module> Head::modules(const Architecture& model) {
@@ -45,50 +52,89 @@ Norm Head::norm(const Wave& wave, const UnitTensors& weights) const {
           model_.norm.offset};
 }
 
-void Head::score(const Wave& wave, const Tensor& lm_head, std::int64_t first, std::int64_t count,
-                 const Tensor& d_logits) const {
-  const Tensor logits = buffers_.logits.top(count);
-  backend_.matmul({logits, plain(buffers_.normed.row_range(first, count)), transposed(lm_head), model_.logits_scale});
-  if (model_.has_score_head) return backend_.take_scores(buffers_.scores.row_range(first, count), logits, d_logits);
-  const Tensor targets = wave.tables.targets.row_range(first, count);
-  if (wave.draw) {
-    backend_.choose_tokens(
-        {targets, logits, model_.logits_softcap, wave.tables.dropout_keys.row_range(first, count), *wave.draw});
+LogitSlice Head::slice_of(const Tile& tile) const {
+  return {tile.rows_of(buffers_.sums), slices_.first_id(tile.unit), tile.unit == slices_.units.last()};
+}
+
+Tensor Head::logits_of(const Tile& tile, std::int64_t first_column) const {
+  const Tensor logits = buffers_.logits.top(tile.count).column_range(first_column, tile.lm_head.rows);
+  backend_.matmul({logits, plain(tile.rows_of(buffers_.normed)), transposed(tile.lm_head), model_.logits_scale});
+  return logits;
+}
+
+void Head::score(const Tile& tile, const Tensor& d_logits) const {
+  const Tensor scores = tile.rows_of(buffers_.scores);
+  if (model_.has_score_head) return backend_.take_scores(scores, logits_of(tile), d_logits);
+  backend_.score_tokens(scores, logits_of(tile), model_.logits_softcap, tile.rows_of(tile.wave.tables.targets),
+                        d_logits, slice_of(tile));
+}
+
+/// A draw needs a whole row, so the slices are put side by side. With several, one block has all the rows.
+void Head::draw(const Tile& tile) const {
+  std::ignore = logits_of(tile, slices_.first_id(tile.unit));
+  if (tile.unit != slices_.units.first) return;
+  const Tensor logits = buffers_.logits.top(tile.count), targets = tile.rows_of(tile.wave.tables.targets);
+  backend_.choose_tokens(
+      {targets, logits, model_.logits_softcap, tile.rows_of(tile.wave.tables.dropout_keys), *tile.wave.draw});
+  backend_.score_tokens(tile.rows_of(buffers_.scores), logits, 0, targets, {}, {});  // choosing has capped them
+}
+
+void Head::forward(const Wave& wave, const ModelWeights& weights, const Tensor& hidden, bool for_backward) const {
+  const Tensor saved = for_backward && shape_.saves_head ? buffers_.d_logits : Tensor{};
+  const UnitRange units = slices_.units;
+  for (int unit = units.last(); unit >= units.first; --unit) {
+    const UnitTensors slice = weights.acquire({unit, 1}, {unit - 1, unit > units.first ? 1 : 0});
+    if (unit == units.last()) {
+      const Norm final_norm = norm(wave, slice);
+      backend_.gather_rows(final_norm.input, hidden, wave.tables.predictors);
+      backend_.normalize(final_norm, buffers_.normed.top(wave.size.scored));
+    }
+    in_blocks(wave.size.scored, shape_.head_rows, [&](std::int64_t first, std::int64_t count) {
+      const Tile tile{wave, unit, slice[kVocabularyMatrix].weight, first, count};
+      wave.draw ? draw(tile) : score(tile, tile.rows_of(saved));
+    });
+    weights.release({unit, 1});
   }
-  const float softcap = wave.draw ? 0 : model_.logits_softcap;  // choosing has applied it
-  backend_.score_tokens(buffers_.scores.row_range(first, count), logits, softcap, targets, d_logits);
 }
 
-void Head::forward(const Wave& wave, const UnitTensors& weights, const Tensor& hidden, bool for_backward) const {
-  const Norm final_norm = norm(wave, weights);
-  backend_.gather_rows(final_norm.input, hidden, wave.tables.predictors);
-  backend_.normalize(final_norm, buffers_.normed.top(wave.size.scored));
-  in_blocks(wave.size.scored, shape_.head_rows, [&](std::int64_t first, std::int64_t count) {
-    const bool saves = for_backward && shape_.saves_head;
-    score(wave, weights[kVocabularyMatrix].weight, first, count,
-          saves ? buffers_.d_logits.row_range(first, count) : Tensor{});
-  });
+void Head::differentiate(const Tile& tile, const Tensor& d_lm_head) const {
+  const Tensor d_logits = buffers_.d_logits.top(tile.count).column_range(0, tile.lm_head.rows);
+  const Tensor sum = tile.rows_of(buffers_.d_normed_sum);
+  if (sum) {
+    backend_.slice_gradient(d_logits, logits_of(tile), model_.logits_softcap, tile.rows_of(tile.wave.tables.targets),
+                            slice_of(tile));
+  } else if (!shape_.saves_head) {
+    score(tile, d_logits);
+  }
+  backend_.matmul({sum ? sum : tile.rows_of(buffers_.d_normed), plain(d_logits), plain(tile.lm_head),
+                   model_.logits_scale, tile.unit > slices_.units.first ? sum : Tensor{}});
+  if (!d_lm_head) return;
+  backend_.matmul(
+      {d_lm_head, transposed(d_logits), plain(tile.rows_of(buffers_.weighted)), model_.logits_scale, d_lm_head});
 }
 
-void Head::backward(const Wave& wave, const UnitTensors& weights, const UnitTensors& gradients,
+void Head::backward(const Wave& wave, const ModelWeights& weights, Gradients& gradients, bool is_complete,
                     const Tensor& d_hidden) const {
   const std::int64_t scored = wave.size.scored;
-  const Tensor& lm_head = weights[kVocabularyMatrix].weight;
-  const Tensor& d_lm_head = gradients[kVocabularyMatrix].weight;
   const Tensor d_normed = buffers_.d_normed.top(scored);
   // A token's d_logp scales its whole row of d_logits, so it is applied to the narrow operands instead.
-  if (d_lm_head) backend_.scale_rows(buffers_.weighted.top(scored), buffers_.normed, buffers_.d_logp);
-  in_blocks(scored, shape_.saves_head ? scored : shape_.head_rows, [&](std::int64_t first, std::int64_t count) {
-    const Tensor d_logits = buffers_.d_logits.top(count);
-    if (!shape_.saves_head) score(wave, lm_head, first, count, d_logits);
-    backend_.matmul({d_normed.row_range(first, count), plain(d_logits), plain(lm_head), model_.logits_scale});
-    if (!d_lm_head) return;
-    backend_.matmul({d_lm_head, transposed(d_logits), plain(buffers_.weighted.row_range(first, count)),
-                     model_.logits_scale, d_lm_head});
-  });
-  backend_.scale_rows(d_normed, d_normed, buffers_.d_logp);
-  backend_.normalize_backward(norm(wave, weights), d_normed, {}, d_normed, gradients[kFinalNorm].weight);
-  backend_.gather_rows(d_hidden, d_normed, wave.tables.predicted);
+  if (buffers_.weighted) backend_.scale_rows(buffers_.weighted.top(scored), buffers_.normed, buffers_.d_logp);
+  const UnitRange units = slices_.units;
+  for (int unit = units.first; unit < units.end(); ++unit) {
+    const UnitTensors slice = weights.acquire({unit, 1}, unit < units.last() ? UnitRange{unit + 1, 1} : last_layer_);
+    const UnitTensors d_slice = gradients.open(unit);
+    in_blocks(scored, shape_.saves_head ? scored : shape_.head_rows, [&](std::int64_t first, std::int64_t count) {
+      differentiate({wave, unit, slice[kVocabularyMatrix].weight, first, count}, d_slice[kVocabularyMatrix].weight);
+    });
+    if (unit == units.last()) {
+      if (buffers_.d_normed_sum) backend_.convert(d_normed, buffers_.d_normed_sum.top(scored));
+      backend_.scale_rows(d_normed, d_normed, buffers_.d_logp);
+      backend_.normalize_backward(norm(wave, slice), d_normed, {}, d_normed, d_slice[kFinalNorm].weight);
+      backend_.gather_rows(d_hidden, d_normed, wave.tables.predicted);
+    }
+    weights.release({unit, 1});
+    gradients.close(unit, is_complete);
+  }
 }
 
 }  // namespace dpo

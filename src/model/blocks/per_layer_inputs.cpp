@@ -8,7 +8,6 @@
 namespace dpo {
 namespace {
 
-constexpr const char* kInputs = "per-layer inputs";  // [tokens, layers x size]
 constexpr float kMix = std::numbers::sqrt2_v<float> / 2;
 
 class PerLayerInputs final : public Block {
@@ -16,12 +15,11 @@ class PerLayerInputs final : public Block {
   PerLayerInputs(const PerLayerInputsSpec& spec, std::int64_t hidden_size, const NormStyle& norm)
       : spec_(spec), hidden_size_(hidden_size), columns_(spec.layers * spec.size), norm_(norm) {}
 
-  enum Modules : std::uint8_t { kProjection, kNorm, kEmbedding };
+  enum Modules : std::uint8_t { kProjection, kNorm };
   [[nodiscard]] std::vector<Module> modules() const override {
     std::vector<Module> list = {
         linear_module({{spec_.decoder + ".per_layer_model_projection", columns_}}, hidden_size_, false),
-        norm_module(spec_.decoder + ".per_layer_projection_norm", spec_.size, norm_),
-        embedding_module(spec_.decoder + ".embed_tokens_per_layer", spec_.vocabulary, columns_)};
+        norm_module(spec_.decoder + ".per_layer_projection_norm", spec_.size, norm_)};
     for (Module& module : list) module.has_full_name = true;
     return list;
   }
@@ -30,22 +28,23 @@ class PerLayerInputs final : public Block {
   [[nodiscard]] std::vector<Activation> activations() const override {
     return {{Lifetime::saved, columns_},
             {Lifetime::saved, spec_.layers, Cells::floats},
-            {Lifetime::scratch, columns_, Cells::with_lora_columns}};  // the embedding's, or a gradient
+            {Lifetime::scratch, columns_, Cells::with_lora_columns}};  // the norm's output, or a gradient
   }
 
   [[nodiscard]] BlockCost cost() const override { return {.values_moved = static_cast<double>(9 * columns_)}; }
   [[nodiscard]] BlockMemory memory(const DecoderShape& /*shape*/) const override {
-    return {.shared_name = kInputs, .shared_columns = columns_};
+    return {.shared_name = kPerLayerInputs, .shared_columns = columns_};
   }
 
   void forward(const BlockCall& call, const Tensor& x, const Tensor& out, const Tensor& addend) const override {
     Backend& backend = call.backend;
-    const Tensor inputs = call.shared(kInputs).value;
+    const Tensor inputs = call.shared(kPerLayerInputs).value;
     call.linear(kProjection, x, call[kProjected]);
-    backend.normalize(norm(call), inputs);
-    backend.gather_rows(call[kRows], call.weight(kEmbedding), call.chunk.tokens_of(call.tables.ids));
-    backend.scale_add(inputs, embedding_scale(), call[kRows], inputs);
-    backend.scale_add(inputs, kMix, inputs, {});
+    backend.normalize(norm(call), call[kRows]);
+    if (!call.is_repeated) {  // else the forward pass has already put u in the rows' place
+      backend.scale_add(inputs, embedding_scale(), inputs, call[kRows]);
+      backend.scale_add(inputs, kMix, inputs, {});
+    }
     if (out) backend.scale_add(out, 1, addend, {});
   }
 
@@ -53,14 +52,10 @@ class PerLayerInputs final : public Block {
 
   void backward(const BlockCall& call, const Tensor& x, const Tensor& /*d_out*/, const Tensor& dx) const override {
     Backend& backend = call.backend;
-    const Tensor d_inputs = call.shared(kInputs).gradient;
+    const Tensor d_inputs = call.shared(kPerLayerInputs).gradient;
     backend.scale_add(d_inputs, kMix, d_inputs, {});
-    if (call.d_weight(kEmbedding)) {
-      backend.scale_add(call[kRows], embedding_scale(), d_inputs, {});
-      backend.scatter_add_rows(call.d_weight(kEmbedding), call[kRows], call.chunk.tokens_of(call.tables.ids),
-                               call.chunk.tokens_of(call.tables.rows_by_id), spec_.padding_id);
-    }
     backend.normalize_backward(norm(call), d_inputs, {}, call[kRows], call.d_weight(kNorm));
+    backend.scale_add(d_inputs, embedding_scale(), d_inputs, {});
     call.linear_backward(kProjection, x, call[kRows], dx);
   }
 
@@ -98,14 +93,14 @@ class PerLayerGate final : public Block {
 
   void forward(const BlockCall& call, const Tensor& x, const Tensor& out, const Tensor& addend) const override {
     call.linear(kGate, x, call[kGates]);
-    call.backend.glu(call[kGated], {Gate::gelu, call[kGates], slice(call, call.shared(kInputs).value)});
+    call.backend.glu(call[kGated], {Gate::gelu, call[kGates], slice(call, call.shared(kPerLayerInputs).value)});
     call.linear(kProjection, call[kGated], out, addend);
   }
 
   void recompute(const BlockCall& call, const Tensor& x) const override { call.linear(kGate, x, {}); }
 
   void backward(const BlockCall& call, const Tensor& x, const Tensor& d_out, const Tensor& dx) const override {
-    const SharedActivation inputs = call.shared(kInputs);
+    const SharedActivation inputs = call.shared(kPerLayerInputs);
     call.linear_backward(kProjection, call[kGated], d_out, call[kDGated]);
     call.backend.glu_backward({Gate::gelu, call[kGates], slice(call, inputs.value)}, call[kDGated], call[kGates],
                               slice(call, inputs.gradient));

@@ -12,6 +12,10 @@ namespace dpo {
 
 class Block;
 
+/// The activation that holds u: [tokens, layers x size]. Before the block, and after its backward pass, it has the rows
+/// of the per-layer embedding and their gradient, which Embedding looks up and adds.
+inline constexpr const char* kPerLayerInputs = "per-layer inputs";
+
 /// u = (norm(projection(x) / sqrt(hidden_size)) + sqrt(size) * embedding[id]) / sqrt(2), with a slice for each layer.
 /// It comes first in the first layer, and adds nothing to the residual stream.
 struct PerLayerInputsSpec {
@@ -19,8 +23,10 @@ struct PerLayerInputsSpec {
   std::int64_t vocabulary = 0;
   std::int64_t layers = 0;
   std::int64_t size = 0;  ///< of a layer's slice
-  std::int64_t padding_id = -1;
 
+  [[nodiscard]] Module embedding() const {
+    return embedding_module(decoder + ".embed_tokens_per_layer", vocabulary, layers * size);
+  }
   bool operator==(const PerLayerInputsSpec&) const = default;
 };
 

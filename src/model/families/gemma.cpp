@@ -142,7 +142,7 @@ void add_per_layer_inputs(const ConfigFile& config, Architecture& model) {
   const std::int64_t vocabulary =
       config.integer("vocab_size_per_layer_input", model.vocabulary, kLargestSize).value_or(model.vocabulary);
   for (LayerSpec& layer : model.layers) layer.push_back({"", PerLayerGateSpec{size}, "post_per_layer_input_norm"});
-  const PerLayerInputsSpec inputs{model.names.decoder, vocabulary, model.depth(), size, model.padding_id};
+  const PerLayerInputsSpec inputs{model.names.decoder, vocabulary, model.depth(), size};
   model.layers.front().insert(model.layers.front().begin(), {.block = inputs, .owns_unit = true});
 }
 
