@@ -8,11 +8,12 @@ if(DPO_HPC_HAS_CUDA)
   add_library(dpo_cuda STATIC cuda/backend.cu cuda/reductions.cu cuda/sampling.cu cuda/fp8.cu cuda/gpus.cpp cuda/matmul.cpp
     cuda/grouped/matmul.cu $<TARGET_OBJECTS:dpo_hopper>)
   # Hopper's own instructions exist for the target sm_90a alone, so they are built for it whatever the rest is built for.
-  add_library(dpo_hopper OBJECT cuda/grouped/hopper.cu)
+  add_library(dpo_hopper OBJECT cuda/attention/hopper.cu cuda/grouped/hopper.cu)
   set_target_properties(dpo_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
   target_compile_options(dpo_hopper PRIVATE --expt-relaxed-constexpr -gencode=arch=compute_90a,code=sm_90a)
   target_link_libraries(dpo_hopper PRIVATE dpo_common)
   file(GLOB attention CONFIGURE_DEPENDS cuda/attention/*.cu cuda/attention/*.cpp)
+  list(FILTER attention EXCLUDE REGEX "/hopper.cu$")
   target_sources(dpo_cuda PRIVATE ${attention})
   target_compile_options(dpo_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
   target_include_directories(dpo_cuda SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})

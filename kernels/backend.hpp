@@ -281,6 +281,8 @@ class Backend : public Device {
 
   /// Between any two floating-point types.
   virtual void convert(const Tensor& out, const Tensor& input) = 0;
+  /// sums += input. The sums are float32, and the input has the model's type.
+  virtual void accumulate(const Tensor& sums, const Tensor& input) = 0;
   virtual void fill(const Tensor& vector, const RandomFill& fill) = 0;
   /// out = keep * out + add * input, on float32 vectors.
   virtual void blend(const Tensor& out, float keep, const Tensor& input, float add, Stream stream) = 0;

@@ -44,10 +44,26 @@ struct DeltaNetShape {
   }
 };
 
+/// Joins a call's one segment to the rows before and after it, which are other calls'. Each is optional, and they do
+/// not overlap. A convolution's have last_inputs() floats, and a delta rule's the rest of kept_floats(), in its own
+/// order.
+struct Carry {
+  const float* before = nullptr;
+  float* after = nullptr;  ///< written going forward
+  const float* d_after = nullptr;
+  float* d_before = nullptr;  ///< written going back
+
+  [[nodiscard]] DPO_HOST_DEVICE Carry from(std::int64_t first) const {
+    return {before != nullptr ? before + first : nullptr, after != nullptr ? after + first : nullptr,
+            d_after != nullptr ? d_after + first : nullptr, d_before != nullptr ? d_before + first : nullptr};
+  }
+};
+
 /// A segment's rows are its keys. A completion continues its prefix, and sends its gradient back into it.
 struct SegmentTable {
   std::span<const Segment> on_host;  ///< read before the call returns
   Tensor on_device;                  ///< the same, int32 [segments, 5], dense
+  Carry carry;
 };
 
 /// Causal and depthwise, followed by SiLU.

@@ -28,6 +28,9 @@ class DeltaNetFormulas final : public DeltaNet {
     math::with_compute_type(shape_.type, [&]<typename T>(T) {
       launcher_.grid("convolve", chunks, out.columns / math::ConvolutionWalk<T>::kWidth,
                      math::Convolve<T>{walk<T>(convolution), out});
+      if (convolution.segments.carry.after == nullptr) return;
+      launcher_.each("carry_inputs", out.columns / math::ConvolutionWalk<T>::kWidth,
+                     math::CarryInputs<T>{walk<T>(convolution)});
     });
   }
 
@@ -38,6 +41,9 @@ class DeltaNetFormulas final : public DeltaNet {
     math::with_compute_type(shape_.type, [&]<typename T>(T) {
       launcher_.grid("convolve_backward", chunks, d_out.columns / math::ConvolutionWalk<T>::kWidth,
                      math::ConvolveBackward<T>{walk<T>(convolution), d_out, d_input, sums});
+      if (convolution.segments.carry.d_before == nullptr) return;
+      launcher_.each("carry_inputs_back", d_out.columns / math::ConvolutionWalk<T>::kWidth,
+                     math::CarryInputsBack<T>{walk<T>(convolution), d_out});
     });
     add_up(d_weight, sums);
   }
@@ -105,8 +111,12 @@ class DeltaNetFormulas final : public DeltaNet {
 
   template <typename T>
   [[nodiscard]] math::ConvolutionWalk<T> walk(const Convolution& convolution) const {
-    return {convolution.segments.on_device.row<Segment>(), std::ssize(convolution.segments.on_host),
-            workspace_.chunk_list(), convolution.input, convolution.weight};
+    return {convolution.segments.on_device.row<Segment>(),
+            std::ssize(convolution.segments.on_host),
+            workspace_.chunk_list(),
+            convolution.input,
+            convolution.weight,
+            convolution.segments.carry};
   }
 
   void add_up(const Tensor& total, const Tensor& sums) {

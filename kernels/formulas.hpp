@@ -131,6 +131,9 @@ class Formulas : public Backend {
       });
     });
   }
+  void accumulate(const Tensor& sums, const Tensor& input) override {
+    over_runs<math::Accumulate>("accumulate", input, sums, input);
+  }
   void fill(const Tensor& vector, const RandomFill& fill) override {
     math::with_compute_type(vector.type, [&]<typename T>(T) {
       launcher_.each("fill", vector.elements(), math::Fill<T>{vector.row<T>(), fill});

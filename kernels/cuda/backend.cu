@@ -42,15 +42,25 @@ struct Streams {
   std::array<cudaStream_t, kStreams> streams{};
 };
 
+__global__ void do_nothing() {}
+
+/// A build for an older card keeps to that card's instructions, wherever it runs.
+bool runs_hopper_code() {
+  cudaFuncAttributes built{};
+  check(cudaFuncGetAttributes(&built, do_nothing), "loading a kernel");
+  return built.ptxVersion == 90 && built.binaryVersion == 90;
+}
+
 class CudaBackend final : private Streams, public Formulas<Launcher> {
  public:
   CudaBackend(int gpu_index, Twin twin)
       : Streams(gpu_index),
         Formulas(Launcher(streams)),
+        is_hopper_(twin == Twin::fastest && runs_hopper_code()),
         workspace_(allocate(Memory::device, kWorkspaceBytes)),
         reductions_{of(Stream::compute), Tensor::dense(workspace_.get(), DType::uint8, kWorkspaceBytes)},
         matmuls_(of(Stream::compute), reductions_.partials),
-        grouped_(of(Stream::compute), twin) {}
+        grouped_(of(Stream::compute), is_hopper_) {}
 
   std::shared_ptr<std::byte> allocate(Memory memory, std::int64_t bytes) override {
     if (memory == Memory::host) return map_host_memory(bytes, nearest_node());
@@ -110,7 +120,7 @@ class CudaBackend final : private Streams, public Formulas<Launcher> {
     cuda::to_fp8(out, input, tail, of(Stream::compute));
   }
   std::unique_ptr<Attention> make_attention(const AttentionShape& shape, const Tensor& workspace) override {
-    return cuda::make_attention(shape, workspace, of(Stream::compute));
+    return cuda::make_attention(shape, workspace, of(Stream::compute), is_hopper_);
   }
   std::unique_ptr<DeltaNet> make_deltanet(const DeltaNetShape& shape, const Tensor& workspace) override {
     return std::make_unique<DeltaNetFormulas<Launcher>>(launcher(), shape, workspace,
@@ -141,6 +151,7 @@ class CudaBackend final : private Streams, public Formulas<Launcher> {
   [[nodiscard]] cudaStream_t of(Stream stream) const { return streams[static_cast<int>(stream)]; }
   [[nodiscard]] cudaEvent_t of(Event event) const { return events_[event.index].get(); }
 
+  bool is_hopper_;
   std::shared_ptr<std::byte> workspace_;
   Reductions reductions_;
   Matmuls matmuls_;

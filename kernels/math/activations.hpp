@@ -100,6 +100,19 @@ struct ScaleAdd {
   }
 };
 
+template <typename T, int Width>
+struct Accumulate {
+  Tensor sums, input;
+
+  DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t run) const {
+    float* at = sums.row<float>(row) + run * Width;
+    const auto values = load<Width>(input.row<T>(row) + run * Width);
+    auto sum = load<Width>(at);
+    for (int i = 0; i < Width; ++i) sum.at[i] += values.at[i];
+    store(at, sum);
+  }
+};
+
 /// Runs count through the first half of each head's rotated columns. The second half holds their partners.
 template <typename T, int Width>
 struct Rotate {

@@ -80,6 +80,7 @@ struct ConvolutionWalk {
   std::int64_t segment_count;
   const Chunk* chunks;
   Tensor input, weight;
+  Carry carry;  ///< [kTaps - 1, channels]
 
   /// Rounded to the input's type, as autocast does. A narrower convolution has zeros for its oldest taps.
   [[nodiscard]] DPO_HOST_DEVICE Window weights(std::int64_t run) const {
@@ -103,8 +104,18 @@ struct ConvolutionWalk {
     return values;
   }
 
+  /// One of the carry's, as a window's newest rows.
+  [[nodiscard]] DPO_HOST_DEVICE Window carried(const float* rows, std::int64_t run) const {
+    Window window{};
+    if (rows == nullptr) return window;
+    for (int tap = 1; tap < kTaps; ++tap)
+      window.at[tap] = load<kWidth>(rows + (tap - 1) * input.columns + run * kWidth);
+    return window;
+  }
+
   /// The inputs that come before a chunk. Those before a completion are its prefix's last.
   [[nodiscard]] DPO_HOST_DEVICE Window inputs_before(const Segment& segment, int position, std::int64_t run) const {
+    if (position == 0 && carry.before != nullptr) return carried(carry.before, run);
     const bool is_continued = position == 0 && segment.prefix >= 0;
     const Segment source = is_continued ? segments[segment.prefix] : segment;
     const int end = is_continued ? source.keys : position;
@@ -137,6 +148,23 @@ struct Convolve {
         if (first + row < chunk.rows) store(out.row<T>(chunk.first_row + first + row) + run * Walk::kWidth, result);
       }
     }
+  }
+};
+
+/// Called with a run of channels, like CarryInputsBack.
+template <typename T>
+struct CarryInputs {
+  using Walk = ConvolutionWalk<T>;
+
+  Walk walk;
+
+  DPO_HOST_DEVICE void operator()(std::int64_t run) const {
+    const Segment segment = walk.segments[0];
+    auto window = walk.inputs_before(segment, 0, run);
+    for (int row = segment.keys < Walk::kTaps ? 0 : segment.keys - Walk::kTaps; row < segment.keys; ++row)
+      window.push(Walk::read(walk.input, segment, row, run));
+    for (int tap = 1; tap < Walk::kTaps; ++tap)
+      store(walk.carry.after + (tap - 1) * walk.input.columns + run * Walk::kWidth, window.at[tap]);
   }
 };
 
@@ -188,11 +216,12 @@ struct ConvolveBackward {
     return d_row;
   }
 
-  /// What the completions of the chunk's segment send to its last rows, if the chunk has any of those.
+  /// What follows the chunk's segment sends this to its last rows, if the chunk has any of those.
   [[nodiscard]] DPO_HOST_DEVICE Window from_completions(const Chunk& chunk, const Window& weights,
                                                         std::int64_t run) const {
     Window sums{};
     if (chunk.position + chunk.rows + kTaps - 1 <= walk.segments[chunk.segment].keys) return sums;
+    sums = walk.carried(walk.carry.d_after, run);
     for (int next = chunk.segment + 1; next < walk.segment_count && walk.segments[next].prefix == chunk.segment;
          ++next) {
       const Segment completion = walk.segments[next];
@@ -221,6 +250,27 @@ struct ConvolveBackward {
     for (int tap = 0; tap < kTaps; ++tap) {
       if (tap < kTaps - width) continue;
       for (int i = 0; i < kWidth; ++i) to[(run * kWidth + i) * width + tap - (kTaps - width)] = taps.at[tap].at[i];
+    }
+  }
+};
+
+template <typename T>
+struct CarryInputsBack {
+  using Walk = ConvolutionWalk<T>;
+  using Backward = ConvolveBackward<T>;
+
+  Walk walk;
+  Tensor d_out;
+
+  DPO_HOST_DEVICE void operator()(std::int64_t run) const {
+    const Segment segment = walk.segments[0];
+    const auto weights = walk.weights(run);
+    typename Walk::Window window = walk.inputs_before(segment, 0, run), d_window{};
+    for (int row = 0; row + 1 < Walk::kTaps; ++row) {
+      Backward::advance(window, d_window, Walk::read(walk.input, segment, row, run),
+                        Walk::read(d_out, segment, row, run), weights);
+      if (row == segment.keys - 1) Backward::add(d_window, walk.carried(walk.carry.d_after, run));
+      store(walk.carry.d_before + row * walk.input.columns + run * Walk::kWidth, d_window.at[0]);
     }
   }
 };

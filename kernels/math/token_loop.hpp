@@ -82,7 +82,7 @@ class TokenLoop {
   DPO_HOST_DEVICE void forward(int first, int end) {
     for (int index = first; index < end; ++index) {
       float* current = state(index == first ? kAfterPrefix : kCurrent);
-      assign(current, index == first ? nullptr : state(kAfterPrefix));
+      assign(current, index == first ? carry().before : state(kAfterPrefix));
       const Segment segment = problem_.segments[index];
       for (int row = segment.first_key; row < segment.first_key + segment.keys; ++row) {
         step(row, current, current);
@@ -90,13 +90,14 @@ class TokenLoop {
         for (int j = Team::first(); j < values_; j += Team::size()) narrow(out[j], vector(kOut)[j]);
       }
     }
+    if (carry().after != nullptr) assign(carry().after, state(kAfterPrefix));
   }
 
   DPO_HOST_DEVICE void backward(int first, int end) {
     const Segment prefix = problem_.segments[first];
     float *after_prefix = state(kAfterPrefix), *d_after_prefix = state(kGradientAfterPrefix);
     assign(after_prefix, nullptr);
-    assign(d_after_prefix, nullptr);
+    assign(d_after_prefix, carry().d_after);
     for (int row = 0; first + 1 < end && row < prefix.keys; ++row)
       step(prefix.first_key + row, after_prefix, after_prefix);
     for (int index = first + 1; index < end; ++index) {
@@ -105,7 +106,12 @@ class TokenLoop {
       walk_back(problem_.segments[index], after_prefix, d_state);
       each_element([&](int at, int /*i*/, int /*j*/) { d_after_prefix[at] += d_state[at]; });
     }
-    walk_back(prefix, nullptr, d_after_prefix);
+    walk_back(prefix, carry().before, d_after_prefix);
+    if (carry().d_before != nullptr) assign(carry().d_before, d_after_prefix);
+  }
+
+  [[nodiscard]] DPO_HOST_DEVICE Carry carry() const {
+    return problem_.inputs.segments.carry.from(head_ * problem_.layout.state_floats);
   }
 
   /// Turns `d_state` from the gradient of the segment's last state into that of `start`.

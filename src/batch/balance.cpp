@@ -37,16 +37,27 @@ std::vector<WavePlan> cut_into_waves(const std::vector<const ExampleGroup*>& sha
   std::vector<WavePlan> waves(ceil_div(std::ssize(chunks), balancing.chunks_per_wave));
   for (std::int64_t i = 0; i < std::ssize(chunks); ++i) {
     const std::int64_t wave = balancing.fills_first_wave ? i / balancing.chunks_per_wave : i % std::ssize(waves);
-    waves[wave].push_back(std::move(chunks[i].entries));
+    waves[wave].chunks.push_back(std::move(chunks[i].entries));
   }
   return waves;
 }
 
 void add_empty_chunks(std::span<std::vector<WavePlan>> ranks) {
   for (std::size_t wave = 0; wave < ranks.front().size(); ++wave) {
-    std::size_t most = 0;
-    for (const auto& waves : ranks) most = std::max(most, waves[wave].size());
-    for (auto& waves : ranks) waves[wave].resize(most);
+    std::int64_t most = 0;
+    for (const auto& waves : ranks) most = std::max(most, waves[wave].chunk_count());
+    for (auto& waves : ranks) waves[wave].chunks.resize(waves[wave].chunks.size() + most - waves[wave].chunk_count());
+  }
+}
+
+/// Gives the group a wave on each rank of the lightest context group, whose members all have the same load so far.
+void share_in_pieces(const ExampleGroup& group, const Balancing& balancing, std::vector<double>& loads,
+                     std::vector<std::vector<WavePlan>>& waves) {
+  const auto first = std::ranges::min_element(loads) - loads.begin();
+  for (int member = 0; member < balancing.context_ranks; ++member) {
+    loads[first + member] += group.cost / balancing.context_ranks;
+    waves[first + member].push_back(
+        {{group.entries}, Cutting{balancing.chunk.tokens, balancing.context_ranks, member}});
   }
 }
 
@@ -58,14 +69,21 @@ std::vector<std::vector<WavePlan>> balance(const std::vector<ExampleInWave>& ste
   std::ranges::stable_sort(groups, std::greater{}, &ExampleGroup::cost);
   std::vector<double> loads(balancing.ranks);
   std::vector<std::vector<const ExampleGroup*>> shares(balancing.ranks);
+  std::vector<std::vector<WavePlan>> waves(balancing.ranks);
   for (const ExampleGroup& group : groups) {
+    if (!group.size.fits(balancing.chunk)) share_in_pieces(group, balancing, loads, waves);
+  }
+  for (const ExampleGroup& group : groups) {
+    if (!group.size.fits(balancing.chunk)) continue;
     const auto lightest = std::ranges::min_element(loads);
     *lightest += group.cost;
     shares[lightest - loads.begin()].push_back(&group);
   }
-  std::vector<std::vector<WavePlan>> waves;
   std::size_t most = 1;
-  for (const auto& share : shares) most = std::max(most, waves.emplace_back(cut_into_waves(share, balancing)).size());
+  for (int rank = 0; rank < balancing.ranks; ++rank) {
+    for (WavePlan& wave : cut_into_waves(shares[rank], balancing)) waves[rank].push_back(std::move(wave));
+    most = std::max(most, waves[rank].size());
+  }
   for (auto& of_rank : waves) of_rank.resize(most);
   for (int first = 0; first < balancing.ranks; first += balancing.ranks_in_lockstep) {
     add_empty_chunks(std::span(waves).subspan(first, std::min(balancing.ranks_in_lockstep, balancing.ranks - first)));

@@ -156,20 +156,38 @@ void keep_in_groups(std::span<ExampleInWave> step, std::int64_t size) {
   }
 }
 
+std::int64_t WavePlan::chunk_count() const {
+  if (!cutting) return std::ssize(chunks);
+  std::int64_t count = std::ssize(chunks) - 1;
+  for (const ExampleInWave& entry : chunks.front()) {
+    count += cutting->rounds_of(shared_rows(*entry.example));
+    for (const Completion& completion : entry.example->completions)
+      count += cutting->rounds_of(rows_of(*entry.example, completion));
+  }
+  return count;
+}
+
 Wave pack_wave(const WavePlan& plan, std::byte* host, std::byte* device) {
   Wave wave;
-  for (const auto& chunk : plan) {
+  for (const auto& chunk : plan.chunks) {
     for (const ExampleInWave& entry : chunk) wave.size = wave.size + extent_of(*entry.example);
   }
-  wave.tables = WaveTables::in(device, wave.size);
-  const WaveTables tables = WaveTables::in(host, wave.size);
-  Packer packer(tables);
-  std::int64_t segments = 0;
-  for (const auto& entries : plan) {
-    Chunk& chunk = wave.chunks.emplace_back(packer.add_chunk(entries));
-    std::ranges::copy(chunk.segments, tables.segments.row<Segment>() + segments);
-    chunk.device_segments = wave.tables.segments.row_range(segments, std::ssize(chunk.segments));
-    segments += std::ssize(chunk.segments);
+  std::vector<std::byte> uncut(plan.cutting ? WaveTables::in(nullptr, wave.size).bytes : 0);
+  wave.tables = WaveTables::in(plan.cutting ? uncut.data() : host, wave.size);
+  Packer packer(wave.tables);
+  for (const auto& entries : plan.chunks) wave.chunks.push_back(packer.add_chunk(entries));
+  if (plan.cutting) wave = take_pieces(wave, *plan.cutting, host);
+  wave.chunks.resize(plan.chunk_count());
+
+  const WaveTables tables = std::exchange(wave.tables, WaveTables::in(device, wave.size));
+  std::int64_t placed = 0;
+  const auto place = [&](const std::vector<Segment>& segments) {
+    std::ranges::copy(segments, tables.segments.row<Segment>() + placed);
+    return wave.tables.segments.row_range(std::exchange(placed, placed + std::ssize(segments)), std::ssize(segments));
+  };
+  for (Chunk& chunk : wave.chunks) {
+    chunk.device_segments = place(chunk.segments);
+    if (chunk.piece) chunk.piece->device_reach = place(chunk.piece->reach);
     const std::span rows(tables.rows_by_id.row<std::int32_t>(chunk.first_token), chunk.tokens);
     std::iota(rows.begin(), rows.end(), 0);
     std::ranges::stable_sort(rows, {}, [&](std::int32_t row) { return cell(tables.ids, chunk.first_token + row); });

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "kernels/objective.hpp"
+#include "src/batch/pieces.hpp"
 #include "src/data/example.hpp"
 #include "src/model/cost.hpp"
 #include "src/model/wave.hpp"
@@ -25,11 +27,16 @@ struct ExampleInWave {
   std::vector<CompletionState> completions;
 };
 
-/// Makes each run of `size` examples a group, which stays in one chunk.
+/// Makes each run of `size` examples a group, which stays in one wave.
 void keep_in_groups(std::span<ExampleInWave> step, std::int64_t size);
 
-/// Examples by chunk.
-using WavePlan = std::vector<std::vector<ExampleInWave>>;
+struct WavePlan {
+  std::vector<std::vector<ExampleInWave>> chunks;
+  std::optional<Cutting> cutting;  ///< of the first into pieces; the others are then empty
+
+  /// Each piece counts as one.
+  [[nodiscard]] std::int64_t chunk_count() const;
+};
 
 /// Writes the wave's tables to `host`. The result describes them as they will be once copied to `device`.
 Wave pack_wave(const WavePlan& plan, std::byte* host, std::byte* device);

@@ -13,7 +13,6 @@ class Shards {
 
   /// How write() cuts each tensor among the ranks.
   [[nodiscard]] std::map<std::string, ShardedTensor> tensors() const;
-  /// The number of shards that all ranks write.
   /// Writes this rank's files of `checkpoint`. Ranks that all hold the whole state still write a share each.
   [[nodiscard]] std::vector<CheckedFile> write(const Checkpoint& checkpoint) const;
   /// Fills this rank's state, whatever the ranks and the layout that wrote `checkpoint`.

@@ -386,6 +386,14 @@ Specs layout_options() {
        .member = &Options::vocabulary_slices,
        .help = "Take the embedding and the head in so many slices, of at least 64 rows each. More need less memory.",
        .range = kCount},
+      {.name = "piece_tokens",
+       .member = &Options::piece_tokens,
+       .help = "A longer pair goes through each layer in pieces of at most so many tokens.",
+       .range = kCount},
+      {.name = "context_parallel",
+       .member = &Options::context_parallel,
+       .help = "The ranks that share each long pair. It divides the number of ranks.",
+       .range = kCount},
       {.name = "share_gpus", .member = &Options::share_gpus, .help = "Let several ranks use one GPU, for tests."},
   };
   for (OptionSpec& spec : specs) spec.unset = "auto";

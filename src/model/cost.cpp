@@ -37,6 +37,7 @@ ModelCost::ModelCost(const Architecture& model)
       linear_weights += cost.expert_weights;
       expert_weights += cost.expert_weights;
       mixer_operations += cost.operations;
+      kept_values += static_cast<double>(sublayer.block().keeps().token_columns);
       values_moved += cost.values_moved;
       values_recomputed += cost.values_recomputed;
     }

@@ -31,6 +31,7 @@ struct ModelCost {
   double values_moved = 0;
   double values_recomputed = 0;
   double mixer_operations = 0;
+  double kept_values = 0;                             ///< its keys and values
   std::map<std::int64_t, double> operations_per_key;  ///< by window
   double head_weights = 0;
   double all_expert_weights = 0;  ///< which each chunk reads

@@ -26,6 +26,7 @@ Decoder::Decoder(Backend& backend, Architecture model, const DecoderBuffers& buf
       head_(backend, model_, layers_, buffers.shape, buffers.head),
       inputs_(backend, buffers_.hidden),
       attention_(backend, buffers_.attention),
+      pieces_(backend, buffers_.pieces),
       paced_{backend.make_event(), backend.make_event(), backend.make_event()} {
   auto constants = buffers.constants.begin();
   for (Block* block : layers_.blocks()) block->start(backend, buffers.shape, *constants++, buffers.workspace);
@@ -55,16 +56,16 @@ Tensor Decoder::run(const Wave& wave, const ModelWeights& weights, const Dropout
     const LayerPass layer(pass, layers_[index], index,
                           weights.acquire(units, index + 1 < layers_.size() ? layers_.units_of(index + 1) : head));
     const LayerMemory memory = for_backward ? buffers_.memory_of(layers_, index, wave) : buffers_.recomputed;
-    for (const Chunk& chunk : wave.chunks) {
-      layer.forward(chunk, memory, chunk.tokens_of(input_of(index)), chunk.tokens_of(input_of(index + 1)));
+    layer.forward(wave, buffers_.with_twin(memory), input_of(index), input_of(index + 1), [&] {
       if (buffers_.shape.shares_driver) pace();
-    }
+    });
     weights.release(units);
     if (for_backward && index + 1 < layers_.size()) attention_.save(index, memory.attention.bytes.rows);
   }
 
   head_.forward(wave, weights, input_of(layers_.size()), for_backward);
-  return buffers_.head.scores.top(wave.size.scored);
+  pieces_.sum(pass.routers.tallies);
+  return pieces_.gather_scores(wave, buffers_.head.scores.top(wave.size.scored));
 }
 
 void Decoder::balance_routers(const Wave& wave, double weight) {
@@ -76,6 +77,7 @@ void Decoder::backward(const Wave& wave, const ModelWeights& weights, const Drop
   Pass pass = pass_over(wave, weights, dropout);
   pass.is_backward = true;
   pass.routers.slopes = buffers_.routers.slopes;
+  pieces_.take_d_logp(wave, buffers_.head.d_logp);
   const Tensor d_hidden = buffers_.d_hidden.top(wave.size.tokens);
   const bool trains_embedding = weights.adapter() == nullptr || weights.adapter()->saves_embedding(model_);
 
@@ -89,16 +91,8 @@ void Decoder::backward(const Wave& wave, const ModelWeights& weights, const Drop
     attention_.restore(index, index > 0 ? buffers_.memory_of(layers_, index - 1, wave).attention.bytes.rows : 0);
     UnitTensors acquired = weights.acquire(units, index > 0 ? layers_.units_of(index - 1) : UnitRange{});
     const LayerPass layer(pass, layers_[index], index, std::move(acquired), open(gradients, units));
-    const LayerMemory memory = buffers_.memory_of(layers_, index, wave);
-    for (const Chunk& chunk : wave.chunks) {
-      const Tensor input = chunk.tokens_of(buffers_.hidden.of(index));
-      if (!memory.saved.spans_wave()) {
-        layer.forward(chunk, memory, input, {});
-      } else if (!memory.cheap.spans_wave()) {
-        layer.recompute(chunk, memory, input);
-      }
-      layer.backward(chunk, memory, input, chunk.tokens_of(d_hidden), index > 0 || trains_embedding);
-    }
+    layer.backward(wave, buffers_.with_twin(buffers_.memory_of(layers_, index, wave)), buffers_.hidden.of(index),
+                   d_hidden, index > 0 || trains_embedding);
     weights.release(units);
     close(gradients, units);
   }
@@ -106,13 +100,23 @@ void Decoder::backward(const Wave& wave, const ModelWeights& weights, const Drop
   embedding_.backward(wave, gradients, trains_embedding ? d_hidden : Tensor{});
 }
 
-Pass Decoder::pass_over(const Wave& wave, const ModelWeights& weights, const Dropout& dropout) const {
-  return {backend_,          model_,
-          buffers_.shape,    wave.tables,
-          weights.adapter(), {dropout, buffers_.dropped},
-          buffers_.fp8,      buffers_.shared,
-          buffers_.dora,     buffers_.kept,
-          buffers_.prepared, wave.repeats_weights && buffers_.shape.weights_stay};
+Pass Decoder::pass_over(const Wave& wave, const ModelWeights& weights, const Dropout& dropout) {
+  pieces_.begin(wave);
+  return {backend_,
+          model_,
+          buffers_.shape,
+          wave.tables,
+          weights.adapter(),
+          {dropout, buffers_.dropped},
+          buffers_.fp8,
+          buffers_.shared,
+          buffers_.dora,
+          buffers_.kept,
+          buffers_.prepared,
+          wave.repeats_weights && buffers_.shape.weights_stay,
+          {},
+          false,
+          &pieces_};
 }
 
 /// Sleeps until the device is only a few chunks behind. A launch that has to wait for a long queue, being full or to

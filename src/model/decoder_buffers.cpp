@@ -36,6 +36,7 @@ DecoderBuffers::DecoderBuffers(Arena& arena, const Architecture& model, const La
   routers = {take_book(DType::int32, shape.has_backward ? layers.size() : 0, 1), take_book(DType::float32, examples, 2),
              take_book(DType::float32, examples, 1)};
   head = {arena, model, shape};
+  take_pieces(arena, layers);
 }
 
 void DecoderBuffers::take_activations(Arena& arena, const Layers& layers) {
@@ -49,6 +50,11 @@ void DecoderBuffers::take_activations(Arena& arena, const Layers& layers) {
   recomputed.scratch = take_bytes(arena, Part::scratch, chunk.scratch);
   if (shape.saving_layers == 0) recomputed.saved = {take_bytes(arena, Part::scratch, chunk.saved)};
   if (!saves_cheap) recomputed.cheap = {take_bytes(arena, Part::scratch, chunk.cheap)};
+  if (shape.wave.pieces > 0 && shape.context_ranks > 1) {
+    twin_ = {{take_bytes(arena, Part::scratch, chunk.saved)},
+             {take_bytes(arena, Part::scratch, chunk.cheap)},
+             take_bytes(arena, Part::scratch, chunk.scratch)};
+  }
 
   for (std::int64_t layer = first_saving_layer; layer < layers.size(); ++layer) {
     // Layers that save nothing work in the first one's memory: they are done before it is written, or start after it
@@ -113,6 +119,16 @@ void DecoderBuffers::take_block_memory(Arena& arena, const Layers& layers) {
       arena.take(Part::scratch, Memory::device, shape.type, shape.has_dropout ? shape.chunk.tokens : 0, widest_input);
 }
 
+void DecoderBuffers::take_pieces(Arena& arena, const Layers& layers) {
+  if (shape.wave.pieces == 0) return;
+  PieceNeeds most;
+  for (const Block* block : layers.blocks()) {
+    const PieceNeeds own = block->memory(shape).pieces;
+    most = {std::max(most.key_columns, own.key_columns), std::max(most.state_floats, own.state_floats)};
+  }
+  pieces = {arena, shape, most, routers.tallies.elements()};
+}
+
 void DecoderBuffers::take_kept(Arena& arena, const Layers& layers) {
   std::map<std::string_view, Tensor> lent;
   for (std::int64_t layer = 0; shape.kept_sequences > 0 && layer < layers.size(); ++layer) {
@@ -161,6 +177,13 @@ LayerMemory DecoderBuffers::memory_of(const Layers& layers, std::int64_t layer, 
     memory.attention = {attention.of(layer).top(layers[layer].bytes(shape, rows).attention), rows};
   }
   return memory;
+}
+
+LayerMemories DecoderBuffers::with_twin(const LayerMemory& memory) const {
+  if (!twin_) return {memory, memory};
+  return {memory,
+          LayerMemory{memory.saved.spans_wave() ? memory.saved : twin_->saved,
+                      memory.cheap.spans_wave() ? memory.cheap : twin_->cheap, twin_->scratch, memory.attention}};
 }
 
 Tensor DecoderBuffers::idle_between_waves(std::int64_t layer) const {

@@ -20,6 +20,8 @@ struct DecoderBuffers {
   void save_in_gradients(const Layers& layers, std::span<const Tensor> sums);
   /// Where `layer` holds its activations from a wave's forward pass to its backward pass, or else `recomputed`.
   [[nodiscard]] LayerMemory memory_of(const Layers& layers, std::int64_t layer, const Wave& wave) const;
+  /// `memory`, and its twin for a chunk that is at work beside it.
+  [[nodiscard]] LayerMemories with_twin(const LayerMemory& memory) const;
   /// Bytes that no pass touches from the end of `layer`'s backward until the policy's next forward pass reaches it.
   [[nodiscard]] Tensor idle_between_waves(std::int64_t layer) const;
 
@@ -41,13 +43,16 @@ struct DecoderBuffers {
   std::vector<std::vector<Kept>> kept;  ///< by layer and sublayer
   RouterBooks routers;
   HeadBuffers head;
+  PieceBuffers pieces;
 
  private:
   void take_activations(Arena& arena, const Layers& layers);
   void take_attention(Arena& arena, const Layers& layers);
   void take_block_memory(Arena& arena, const Layers& layers);
+  void take_pieces(Arena& arena, const Layers& layers);
   void take_kept(Arena& arena, const Layers& layers);
 
+  std::optional<LayerMemory> twin_;     ///< of `recomputed`, where ranks share waves
   std::vector<LayerBytes> wave_bytes_;  ///< by kind of layer
 };
 

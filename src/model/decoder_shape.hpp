@@ -37,6 +37,8 @@ struct DecoderShape {
   std::int64_t lora_columns = 0;  ///< spare ones beside each linear weight and its activations; see Linear
   Extent wave;
   Extent chunk;
+  Extent whole;  ///< of the examples that a wave of pieces is cut from
+  int context_ranks = 1;
   std::int64_t longest = 1;    ///< sequence
   std::int64_t head_rows = 0;  ///< scored tokens whose logits exist at once
   std::int64_t vocabulary_slices = 1;

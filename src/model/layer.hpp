@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -29,6 +30,9 @@ struct LayerMemory {
   Tensor scratch;              ///< the sublayers take turns in it
   ActivationMemory attention;  ///< if it spans the wave; otherwise those activations are among the saved ones
 };
+
+/// For even chunks and odd ones. They differ where two are at work at once, in what does not span the wave.
+using LayerMemories = std::array<LayerMemory, 2>;
 
 /// The blocks of a LayerSpec. One object serves all layers with that spec; LayerPass runs it.
 class Layer {

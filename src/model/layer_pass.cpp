@@ -1,10 +1,25 @@
 #include "src/model/layer_pass.hpp"
 
 #include <algorithm>
+#include <deque>
 
 #include "kernels/math/hash.hpp"
 
 namespace dpo {
+namespace {
+
+/// Calls finish(start(i)) for each chunk. Where ranks share the wave, the next chunk starts in between, and so hides
+/// the traffic that start() has begun.
+template <typename Start, typename Finish>
+void in_turn(const Wave& wave, const Start& start, const Finish& finish) {
+  std::deque<decltype(start(0))> started;
+  for (std::size_t next = 0; next < wave.chunks.size() || !started.empty(); started.pop_front()) {
+    while (next < wave.chunks.size() && started.size() < (wave.is_shared() ? 2U : 1U)) started.push_back(start(next++));
+    finish(started.front());
+  }
+}
+
+}  // namespace
 
 LayerPass::LayerPass(const Pass& pass, const Layer& layer, std::int64_t index, UnitTensors weights,
                      UnitTensors gradients)
@@ -40,29 +55,73 @@ LayerPass::LayerPass(const Pass& pass, const Layer& layer, std::int64_t index, U
   }
 }
 
-void LayerPass::forward(const Chunk& chunk, const LayerMemory& memory, const Tensor& input,
-                        const Tensor& output) const {
-  const std::vector<Step> all = steps(chunk, memory, input);
-  for (std::size_t i = 0; i < all.size(); ++i) {
-    const Tensor& next = i + 1 < all.size() ? all[i + 1].input : output;
-    all[i].sublayer.forward(all[i].call, all[i].input, next.top(all[i].call.output_rows));
-  }
+void LayerPass::forward(const Wave& wave, const LayerMemories& memories, const Tensor& input, const Tensor& output,
+                        const std::function<void()>& after_chunk) const {
+  in_turn(
+      wave,
+      [&](std::size_t i) {
+        Work work = work_on(wave.chunks[i], memories[i % 2], input, /*has_passed_on=*/false);
+        work.forward(0, work.first_halves());
+        return work;
+      },
+      [&](const Work& work) {
+        work.forward(work.first_halves(), work.halves(), work.chunk->tokens_of(output));
+        after_chunk();
+      });
 }
 
-void LayerPass::recompute(const Chunk& chunk, const LayerMemory& memory, const Tensor& input) const {
-  for (const Step& step : steps(chunk, memory, input)) step.sublayer.recompute(step.call, step.input);
-}
-
-void LayerPass::backward(const Chunk& chunk, const LayerMemory& memory, const Tensor& input, const Tensor& d_hidden,
+void LayerPass::backward(const Wave& wave, const LayerMemories& memories, const Tensor& input, const Tensor& d_hidden,
                          bool trains_below) const {
-  const std::vector<Step> all = steps(chunk, memory, input);
-  for (std::size_t i = all.size(); i-- > 0;) {
-    all[i].sublayer.backward(all[i].call, all[i].input, d_hidden.top(all[i].input.rows), i > 0 || trains_below);
+  // The last piece goes first, and reads what all the others pass on.
+  for (std::int64_t i = 0; i < wave.size.pieces; ++i) {
+    const Work work = work_on(wave.chunks[i], memories[0], input, /*has_passed_on=*/false);
+    work.forward(0, work.first_halves());
+  }
+  in_turn(
+      wave,
+      [&](std::size_t turn) {
+        // Ranks that exchange tokens keep one order, and any of them may have pieces.
+        const bool is_reversed = wave.size.pieces > 0 || wave.chunks[turn].expert_peers != nullptr;
+        const std::size_t i = is_reversed ? wave.chunks.size() - 1 - turn : turn;
+        const LayerMemory& memory = memories[i % 2];
+        Work work = work_on(wave.chunks[i], memory, input, /*has_passed_on=*/true);
+        if (!memory.saved.spans_wave()) {
+          work.forward(0, work.halves());
+        } else if (!memory.cheap.spans_wave()) {
+          for (const Step& step : work.steps) step.sublayer.recompute(step.call, step.input);
+        }
+        work.backward(work.first_halves(), work.halves(), d_hidden, trains_below);
+        return work;
+      },
+      [&](const Work& work) { work.backward(0, work.first_halves(), d_hidden, trains_below); });
+}
+
+std::size_t LayerPass::Work::first_halves() const {
+  const auto mixer = std::ranges::find_if(steps, [](const Step& step) { return step.sublayer.block().is_mixer(); });
+  return mixer == steps.end() ? 0 : 2 * (mixer - steps.begin()) + 1;
+}
+
+void LayerPass::Work::forward(std::size_t begin, std::size_t end, const Tensor& output) const {
+  for (std::size_t half = begin; half < end; ++half) {
+    const Step& step = steps[half / 2];
+    const Tensor& next = half / 2 + 1 < steps.size() ? steps[half / 2 + 1].input : output;
+    half % 2 == 0 ? step.sublayer.project(step.call, step.input)
+                  : step.sublayer.forward(step.call, step.input, next.top(step.call.output_rows));
   }
 }
 
-std::vector<LayerPass::Step> LayerPass::steps(const Chunk& chunk, const LayerMemory& memory,
-                                              const Tensor& input) const {
+void LayerPass::Work::backward(std::size_t begin, std::size_t end, const Tensor& d_hidden, bool trains_below) const {
+  for (std::size_t half = end; half-- > begin;) {
+    const Step& step = steps[half / 2];
+    const Tensor d_own = chunk->tokens_of(d_hidden).top(step.input.rows);
+    const bool is_wanted = half > 1 || trains_below;
+    half % 2 == 0 ? step.sublayer.project_backward(step.call, step.input, d_own, is_wanted)
+                  : step.sublayer.backward(step.call, d_own, is_wanted);
+  }
+}
+
+LayerPass::Work LayerPass::work_on(const Chunk& chunk, const LayerMemory& memory, const Tensor& input,
+                                   bool has_passed_on) const {
   const std::vector<Sublayer>& sublayers = layer_.sublayers();
   std::vector<std::vector<Tensor>> activations = layer_.activations(pass_.shape, memory, chunk);
   std::optional<LoraDropout> dropout;
@@ -75,7 +134,7 @@ std::vector<LayerPass::Step> LayerPass::steps(const Chunk& chunk, const LayerMem
   all.reserve(sublayers.size());
   std::int64_t rows = chunk.tokens;
   for (int i = 0, module = 0; i < std::ssize(sublayers); module += static_cast<int>(sublayers[i++].modules().size())) {
-    if (chunk.tokens == 0 && !sublayers[i].block().communicates()) continue;
+    if (rows == 0 && !sublayers[i].block().communicates() && !(chunk.piece && mixes(sublayers[i]))) continue;
     for (Tensor& activation : activations[i]) activation = activation.top(rows);
     if (index_ + 1 == pass_.model.depth() && !chunk.is_fed_whole &&
         std::none_of(sublayers.begin() + i + 1, sublayers.end(), mixes))
@@ -97,10 +156,13 @@ std::vector<LayerPass::Step> LayerPass::steps(const Chunk& chunk, const LayerMem
                          pass_.routers,
                          pass_.is_backward && memory.attention.spans_wave(),
                          pass_.is_backward || memory.saved.spans_wave(),
-                         pass_.is_backward};
-    all.push_back({sublayers[i], std::move(activations[i]), call, i == 0 ? input : Sublayer::input_of(call)});
+                         pass_.is_backward,
+                         pass_.pieces,
+                         has_passed_on};
+    all.push_back(
+        {sublayers[i], std::move(activations[i]), call, i == 0 ? chunk.tokens_of(input) : Sublayer::input_of(call)});
   }
-  return all;
+  return {&chunk, std::move(all)};
 }
 
 }  // namespace dpo

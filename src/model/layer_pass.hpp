@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -24,19 +25,20 @@ struct Pass {
   bool is_prepared = false;                 ///< those and the LoRA columns are as this pass needs them
   RouterBooks routers;
   bool is_backward = false;
+  const PieceExchange* pieces = nullptr;
 };
 
-/// One layer, for as long as its weights are acquired. Tensors are the chunk's rows of [tokens, hidden_size].
+/// One layer, for as long as its weights are acquired. Tensors are [wave tokens, hidden_size].
 class LayerPass {
  public:
   LayerPass(const Pass& pass, const Layer& layer, std::int64_t index, UnitTensors weights, UnitTensors gradients = {});
 
-  /// `output` may be `input`. Without an `output`, it only fills the activations.
-  void forward(const Chunk& chunk, const LayerMemory& memory, const Tensor& input, const Tensor& output) const;
-  /// Fills the cheap activations from the saved ones.
-  void recompute(const Chunk& chunk, const LayerMemory& memory, const Tensor& input) const;
-  /// Turns `d_hidden` from the output's gradient into the input's, unless nothing below is trained.
-  void backward(const Chunk& chunk, const LayerMemory& memory, const Tensor& input, const Tensor& d_hidden,
+  /// `output` may be `input`. It calls `after_chunk` as it goes.
+  void forward(const Wave& wave, const LayerMemories& memories, const Tensor& input, const Tensor& output,
+               const std::function<void()>& after_chunk) const;
+  /// Computes again what `memories` lack. Turns `d_hidden` from the output's gradient into the input's, unless nothing
+  /// below is trained.
+  void backward(const Wave& wave, const LayerMemories& memories, const Tensor& input, const Tensor& d_hidden,
                 bool trains_below) const;
 
  private:
@@ -48,7 +50,21 @@ class LayerPass {
     Tensor input;
   };
 
-  [[nodiscard]] std::vector<Step> steps(const Chunk& chunk, const LayerMemory& memory, const Tensor& input) const;
+  /// The layer on one chunk, as a run of halves of sublayers.
+  struct Work {
+    const Chunk* chunk;
+    std::vector<Step> steps;
+
+    [[nodiscard]] std::size_t halves() const { return 2 * steps.size(); }
+    /// Those that end with the mixer's projection.
+    [[nodiscard]] std::size_t first_halves() const;
+    /// Of the halves in [begin, end). Without an `output`, the last only fills its activations.
+    void forward(std::size_t begin, std::size_t end, const Tensor& output = {}) const;
+    void backward(std::size_t begin, std::size_t end, const Tensor& d_hidden, bool trains_below) const;
+  };
+
+  [[nodiscard]] Work work_on(const Chunk& chunk, const LayerMemory& memory, const Tensor& input,
+                             bool has_passed_on) const;
 
   const Pass& pass_;
   const Layer& layer_;

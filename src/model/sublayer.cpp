@@ -26,6 +26,10 @@ void scale(const BlockCall& call, const Tensor& hidden) {
     call.backend.scale_rows(hidden, hidden, {scalar.data, DType::float32, hidden.rows, 1, /*stride=*/0});
 }
 
+Tensor d_normed_of(const BlockCall& call, bool is_wanted) {
+  return is_wanted || call.d_weight(kInputNorm) ? call[kDNormed] : Tensor{};
+}
+
 }  // namespace
 
 Sublayer::Sublayer(const SublayerSpec& spec, const Architecture& model, bool is_first, int lane)
@@ -58,9 +62,13 @@ BlockCost Sublayer::cost() const {
 
 const Tensor& Sublayer::input_of(const BlockCall& call) { return call[kInput]; }
 
+void Sublayer::project(const BlockCall& call, const Tensor& hidden) const {
+  enter(call, hidden);
+  block_->project(of_block(call), call[kNormed]);
+}
+
 void Sublayer::forward(const BlockCall& call, const Tensor& hidden, const Tensor& output) const {
   const Tensor residual = hidden.top(call.output_rows);
-  enter(call, hidden);
   if (adds_directly()) {
     block_->forward(of_block(call), call[kNormed], output, residual);
   } else {
@@ -77,7 +85,7 @@ void Sublayer::recompute(const BlockCall& call, const Tensor& hidden) const {
   block_->recompute(of_block(call), call[kNormed]);
 }
 
-void Sublayer::backward(const BlockCall& call, const Tensor& hidden, const Tensor& d_hidden, bool is_wanted) const {
+void Sublayer::backward(const BlockCall& call, const Tensor& d_hidden, bool is_wanted) const {
   Tensor d_block = d_hidden.top(call.output_rows);
   scale(call, d_block);
   const Tensor spare = call[kBranch].top(call.output_rows);
@@ -86,8 +94,13 @@ void Sublayer::backward(const BlockCall& call, const Tensor& hidden, const Tenso
     call.backend.normalize_backward(output_norm(call), std::exchange(d_block, spare), {}, spare,
                                     call.d_weight(kOutputNorm));
   }
-  const Tensor d_normed = is_wanted || call.d_weight(kInputNorm) ? call[kDNormed] : Tensor{};
-  block_->backward(of_block(call), call[kNormed], d_block, d_normed);
+  block_->backward(of_block(call), call[kNormed], d_block, d_normed_of(call, is_wanted));
+}
+
+void Sublayer::project_backward(const BlockCall& call, const Tensor& hidden, const Tensor& d_hidden,
+                                bool is_wanted) const {
+  const Tensor d_normed = d_normed_of(call, is_wanted);
+  block_->project_backward(of_block(call), call[kNormed], d_normed);
   if (!d_normed) return;
   if (!has_input_norm_) return call.backend.scale_add(d_hidden, 1, d_normed, d_hidden);
   call.backend.normalize_backward(input_norm(call, hidden), d_normed, d_hidden, d_hidden, call.d_weight(kInputNorm));

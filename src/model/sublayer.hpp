@@ -22,11 +22,14 @@ class Sublayer {
 
   /// Where the sublayer before it leaves its input.
   static const Tensor& input_of(const BlockCall& call);
+  /// Each pass has two halves, as its block's has.
+  void project(const BlockCall& call, const Tensor& hidden) const;
   /// `output` may be `hidden`. Without one, it only fills its activations.
   void forward(const BlockCall& call, const Tensor& hidden, const Tensor& output) const;
   void recompute(const BlockCall& call, const Tensor& hidden) const;
-  /// Turns `d_hidden` from the output's gradient into the input's, if that `is_wanted`.
-  void backward(const BlockCall& call, const Tensor& hidden, const Tensor& d_hidden, bool is_wanted) const;
+  /// Together they turn `d_hidden` from the output's gradient into the input's, if that `is_wanted`.
+  void backward(const BlockCall& call, const Tensor& d_hidden, bool is_wanted) const;
+  void project_backward(const BlockCall& call, const Tensor& hidden, const Tensor& d_hidden, bool is_wanted) const;
 
  private:
   [[nodiscard]] Norm input_norm(const BlockCall& call, const Tensor& hidden) const;

@@ -22,7 +22,7 @@ WaveTables WaveTables::in(std::byte* block, const Extent& size) {
   tables.predicted = next(size.tokens);
   tables.predictors = next(size.scored);
   tables.targets = next(size.scored);
-  tables.segments = next(size.segments(), kSegmentColumns);
+  tables.segments = next(size.segments() + 3 * size.pieces, kSegmentColumns);
   return tables;
 }
 

@@ -47,13 +47,15 @@ Placement trained_placement(const Layout& layout, const Hardware& hardware) {
 
 DecoderShape decoder_shape(const Job& job, const JobUnits& units, bool trains, const Layout& layout,
                            const Workload& workload, const Hardware& hardware) {
-  const Extent wave = layout.chunk * layout.chunks_per_wave;
+  const Extent wave = layout.wave(workload);
   // Enough rows that reading lm_head is a small part of the matmul's cost.
   const std::int64_t head_rows = hardware.is_gpu ? 2048 : 256;
   return {.type = job.compute_type,
           .lora_columns = units.lora_columns,
           .wave = wave,
           .chunk = layout.chunk,
+          .whole = workload.largest,
+          .context_ranks = layout.context_ranks(),
           .longest = workload.longest,
           .head_rows = std::min({head_rows, wave.scored, ceil_div(layout.chunk.tokens, 2)}),
           .vocabulary_slices = layout.vocabulary_slices,
@@ -130,7 +132,7 @@ Buffers::Buffers(Arena& arena, const Job& job, const JobUnits& units, const Layo
         OptimizerPlacement{layout.offload_optimizer, layout.shares_update(), layout.sends_gradients_early}, is_synced);
   }
 
-  const std::int64_t table_bytes = WaveTables::in(nullptr, layout.chunk * layout.chunks_per_wave).bytes;
+  const std::int64_t table_bytes = WaveTables::in(nullptr, layout.wave(workload)).bytes;
   wave_tables = arena.take(Part::scratch, Memory::device, DType::uint8, table_bytes);
   for (Tensor& stage : wave_stages) stage = arena.take(Part::scratch, Memory::pinned, DType::uint8, table_bytes);
 

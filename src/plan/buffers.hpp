@@ -23,6 +23,7 @@ struct Layout {
   Extent chunk;
   std::int64_t chunks_per_wave = 1;
   std::int64_t vocabulary_slices = 1;
+  std::optional<Cutting> cutting;     ///< of what is more than a chunk, if anything is
   std::int64_t saving_layers = 0;     ///< that save their activations for the backward pass
   std::int64_t attention_layers = 0;  ///< that save at least attention's output; the saving ones count too
   bool recomputes_selectively = false;
@@ -32,6 +33,11 @@ struct Layout {
   bool converts_once = false;  ///< whole weights stay dequantized, or rounded to FP8, in a job that only samples
   int expert_parallel = 1;     ///< consecutive ranks that share out each layer's experts
 
+  [[nodiscard]] int context_ranks() const { return cutting ? cutting->ranks : 1; }
+  /// The most that one holds, on a rank.
+  [[nodiscard]] Extent wave(const Workload& workload) const {
+    return (chunk * chunks_per_wave).at_least(cutting ? cutting->share_of(workload.largest) : Extent{});
+  }
   /// The logits' gradient. That of a slice is not known until every slice has been scored.
   [[nodiscard]] bool saves_head() const { return saving_layers > 0 && vocabulary_slices == 1; }
   /// Whether the device does part of an offloaded update. It needs the gradients and the weights there.

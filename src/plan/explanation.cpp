@@ -79,7 +79,9 @@ const std::vector<Setting> kSettings = {setting("zero_stage", &Options::zero_sta
                                         setting("precompute_ref_log_probs", &Options::precompute_ref_log_probs),
                                         setting("gradient_checkpointing", &Options::gradient_checkpointing),
                                         setting("wave_tokens", &Options::wave_tokens),
-                                        setting("vocabulary_slices", &Options::vocabulary_slices)};
+                                        setting("vocabulary_slices", &Options::vocabulary_slices),
+                                        setting("piece_tokens", &Options::piece_tokens),
+                                        setting("context_parallel", &Options::context_parallel)};
 
 class Adviser {
  public:
@@ -119,6 +121,7 @@ class Adviser {
         more.ranks_in_node = std::min(more.ranks, std::max(kGpusInNode, hardware_.ranks));
       more.ranks = static_cast<int>(round_up(more.ranks, more.ranks_in_node));
       if (more.ranks % options_.expert_parallel.value_or(1) != 0) continue;
+      if (more.ranks % options_.context_parallel.value_or(1) != 0) continue;
       if (!make_plan(job_, workload_, more, options_).fits()) continue;
       const int nodes = more.ranks / more.ranks_in_node;
       if (!hardware_.is_gpu) return fmt::format("on {} ranks in {} nodes", more.ranks, nodes);
@@ -203,6 +206,8 @@ std::string describe(const Plan& plan, const Job& job, const Workload& workload,
   const bool only_samples = workload.sampling && !job.trains;
   if (!only_samples)
     choices.push_back(fmt::format("waves of {} x {} tokens", layout.chunks_per_wave, layout.chunk.tokens));
+  if (layout.cutting) choices.emplace_back("longer sequences in pieces");
+  if (layout.context_ranks() > 1) choices.back() += fmt::format(" shared by {} ranks", layout.context_ranks());
   if (job.trains)
     choices.push_back(fmt::format("{} of {} layers recomputed", model.depth() - layout.saving_layers, model.depth()));
   if (layout.layers_in_gradients > 0)
@@ -230,7 +235,8 @@ std::string describe(const Plan& plan, const Job& job, const Workload& workload,
     text +=
         "\n      two runs will differ in rounding, as cuDNN's attention does here. With attention: builtin they do not";
   }
-  if (const std::int64_t idle = hardware.ranks - workload.pairs_per_step; idle > 0 && !only_samples) {
+  if (const std::int64_t idle = hardware.ranks - workload.pairs_per_step * layout.context_ranks();
+      idle > 0 && !only_samples) {
     text += fmt::format(
         "\nwarning: a step has {} pairs, so {} of the {} ranks have none and make it no faster. Raise "
         "global_batch_size, or use fewer ranks unless the model needs their memory.",

@@ -1,5 +1,7 @@
 #include "src/plan/job.hpp"
 
+#include <bit>
+
 namespace dpo {
 
 std::int64_t Job::experts() const {
@@ -31,6 +33,8 @@ Workload::Workload(const Job& job, std::span<const Example> training, std::span<
   for (const Example& stored : training) {
     const Example pair = job.router_loss.counting(stored);
     total = total + extent_of(pair);
+    Extent& alike = by_octave[static_cast<int>(std::bit_width(static_cast<std::uint64_t>(extent_of(pair).tokens)))];
+    alike = alike + extent_of(pair);
     work += work_of(pair, cost);
     reference_work += work_of(pair, reference_cost);
     lengths += static_cast<double>(extent_of(pair).tokens) * static_cast<double>(longest_sequence(pair));
@@ -44,6 +48,14 @@ Workload::Workload(const Job& job, std::span<const Example> training, std::span<
       longest_tokens = std::max(longest_tokens, longest_sequence(stored) + 1);
     }
   }
+}
+
+Extent Workload::longer_than(std::int64_t tokens) const {
+  Extent sum;
+  for (const auto& [octave, part] : by_octave) {
+    if (part.tokens * largest.examples > tokens * part.examples) sum = sum + part;
+  }
+  return sum;
 }
 
 }  // namespace dpo

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -103,8 +104,12 @@ struct Workload {
   Workload(const Job& job, std::span<const Example> training, std::span<const Example> evaluation,
            std::int64_t group_size);
 
+  /// About the part of `total` that is in groups of more than so many tokens.
+  [[nodiscard]] Extent longer_than(std::int64_t tokens) const;
+
   ModelCost cost, reference_cost;
   Extent total;                      ///< of the training pairs
+  std::map<int, Extent> by_octave;   ///< its parts, by the bit width of an example's tokens
   ForwardWork work, reference_work;  ///< likewise
   Extent largest;                    ///< what any group fits in
   std::int64_t longest = 1;          ///< rows of a sequence

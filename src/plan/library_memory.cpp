@@ -34,10 +34,13 @@ std::int64_t communicator_bytes(const Hardware& hardware) {
   return kNvlinkCommunicatorBytes + (hardware.capability >= kNvlsCapability ? kNvlsBytes : 0);
 }
 
-int expert_groups(const Hardware& hardware, int expert_parallel) {
-  if (expert_parallel == 1) return 0;
-  if (expert_parallel == hardware.ranks) return 1;
-  return expert_parallel == hardware.ranks_in_node ? 2 : 3;  // with the ranks that keep the same experts
+int extra_groups(const Hardware& hardware, int expert_parallel, int context_parallel) {
+  const auto is_new = [&](int ranks) {
+    return ranks > 1 && ranks != hardware.ranks && (ranks != hardware.ranks_in_node || !hardware.has_equal_nodes);
+  };
+  const bool has_keepers = expert_parallel > 1 && expert_parallel < hardware.ranks;  // of the same experts
+  return int{expert_parallel > 1} + int{is_new(expert_parallel)} + int{has_keepers} +
+         int{context_parallel != expert_parallel && is_new(context_parallel)};
 }
 
 std::int64_t planned_nccl_bytes(const Hardware& hardware, int more_groups) {

@@ -15,8 +15,8 @@ struct LibraryMemory {
 /// `more_groups` counts the groups of ranks that a layout uses besides all ranks and the node.
 LibraryMemory library_memory(const Hardware& hardware, std::int64_t pinned_bytes, int more_groups = 0);
 
-/// What `expert_parallel` adds to those. The buffers of all-to-all count as one more.
-int expert_groups(const Hardware& hardware, int expert_parallel);
+/// What these two options add to those. The buffers of all-to-all count as one more.
+int extra_groups(const Hardware& hardware, int expert_parallel, int context_parallel);
 
 /// NCCL's part of a GPU, for one group and for all.
 std::int64_t communicator_bytes(const Hardware& hardware);

@@ -10,6 +10,7 @@
 
 #include "src/data/example_store.hpp"
 #include "src/plan/library_memory.hpp"
+#include "src/plan/pieces.hpp"
 #include "src/plan/time_model.hpp"
 
 namespace dpo {
@@ -43,6 +44,11 @@ struct UnitCuts {
   std::int64_t vocabulary_slices;
 };
 
+struct Chunking {
+  Extent chunk;
+  std::optional<Cutting> cutting;
+};
+
 class Search {
  public:
   Search(const Job& job, const UnitCuts& cuts, const Workload& workload, const Hardware& hardware,
@@ -54,17 +60,24 @@ class Search {
         hardware_(hardware),
         options_(options) {}
 
-  /// With `chunk`, only layouts that have it. `chosen` is the one to beat.
-  [[nodiscard]] Phase best(const std::optional<Extent>& chunk, std::optional<Phase> chosen = {}) const {
+  /// `chosen` is the one to beat.
+  [[nodiscard]] Phase best(const std::optional<Phase>& chosen) const {
+    const std::vector<Chunking> usual = chunkings(/*is_short=*/false), all = chunkings(/*is_short=*/true);
+    const Phase phase = best_with(usual, chosen);
+    return phase.fits || all.size() == usual.size() ? phase : best_with(all, chosen);
+  }
+
+  [[nodiscard]] Phase best_with(const std::vector<Chunking>& allowed, std::optional<Phase> chosen = {}) const {
     std::vector<Layout> layouts;
     for (const Layout& placed : placements()) {
-      for (const Extent& size : chunk ? std::vector{*chunk} : chunks()) {
-        for (const std::int64_t count : wave_lengths(size)) {
+      for (const auto& [size, cutting] : allowed) {
+        for (const std::int64_t count : wave_lengths(size, cutting)) {
           layouts.push_back(placed);
           layouts.back().attention = asked_attention(options_);
           layouts.back().expert_parallel = job_.expert_parallel;
           layouts.back().vocabulary_slices = slices_;
           layouts.back().chunk = size;
+          layouts.back().cutting = cutting;
           layouts.back().chunks_per_wave = count;
           if (most_saving() > 0) layouts.emplace_back(Layout(layouts.back())).recomputes_selectively = true;
         }
@@ -154,23 +167,36 @@ class Search {
     return std::min(mean_share() + mean_share() / 4 + largest, pairs_of_rank() * largest);
   }
 
-  /// Largest first. Each kind of row gets a little more than its share in the data.
-  [[nodiscard]] std::vector<Extent> chunks() const {
-    const std::int64_t step = hardware_.is_gpu ? kGpuChunkStep : kCpuChunkStep;
-    const std::int64_t most = std::min({kChunkSteps * step, share(), options_.wave_tokens.value_or(share())});
+  /// Each kind of row gets a little more than its share in the data.
+  [[nodiscard]] Extent chunk_of(std::int64_t tokens) const {
     const Extent& total = workload_.total;
-    std::vector<Extent> sizes;
-    for (std::int64_t tokens = most;; tokens = (tokens - 1) / step * step) {
-      const auto scaled = [&](std::int64_t rows) { return tokens * rows / std::max<std::int64_t>(1, total.tokens); };
-      const std::int64_t pairs = std::min(workload_.pairs_per_step, 4 * scaled(total.examples) + 1);
-      const Extent size{tokens, std::min(tokens, scaled(total.scored) * 9 / 8), pairs,
-                        pairs * ceil_div(total.completions, total.examples)};
-      sizes.push_back(size.at_least(workload_.largest));
-      if (tokens <= workload_.largest.tokens) return sizes;
-    }
+    const auto scaled = [&](std::int64_t rows) { return tokens * rows / std::max<std::int64_t>(1, total.tokens); };
+    const std::int64_t pairs = std::min(workload_.pairs_per_step, 4 * scaled(total.examples) + 1);
+    return {tokens, std::min(tokens, scaled(total.scored) * 9 / 8), pairs,
+            pairs * ceil_div(total.completions, total.examples)};
   }
 
-  [[nodiscard]] std::vector<std::int64_t> wave_lengths(const Extent& chunk) const {
+  /// First those that hold any group whole, largest first.
+  [[nodiscard]] std::vector<Chunking> chunkings(bool is_short) const {
+    const std::int64_t step = hardware_.is_gpu ? kGpuChunkStep : kCpuChunkStep;
+    const std::int64_t most = std::min({kChunkSteps * step, share(), options_.wave_tokens.value_or(share())});
+    const Extent& largest = workload_.largest;
+    std::vector<Chunking> all;
+    for (std::int64_t tokens = most; may_stay_whole(workload_, options_); tokens = (tokens - 1) / step * step) {
+      all.push_back({chunk_of(tokens).at_least(largest)});
+      if (tokens <= largest.tokens) break;
+    }
+    for (const Cutting& cutting : cuttings(workload_, hardware_, options_, {step, kChunkSteps}, is_short)) {
+      const std::int64_t tokens = cutting.piece_tokens;
+      const Extent uncut{tokens, std::min(tokens, largest.scored), largest.examples, largest.completions};
+      all.push_back({chunk_of(tokens).at_least(uncut), cutting});
+    }
+    return all;
+  }
+
+  [[nodiscard]] std::vector<std::int64_t> wave_lengths(const Extent& chunk,
+                                                       const std::optional<Cutting>& cutting) const {
+    if (cutting && workload_.longer_than(chunk.tokens) == workload_.total) return {1};
     const std::int64_t tokens = std::max<std::int64_t>(1, chunk.tokens);
     const std::int64_t whole_share = std::max<std::int64_t>(1, ceil_div(share(), tokens));
     if (options_.wave_tokens) return {std::clamp<std::int64_t>(*options_.wave_tokens / tokens, 1, whole_share)};
@@ -226,8 +252,8 @@ class Search {
     layout.layers_in_gradients = std::ssize(buffers.decoder->in_gradients);
     const Footprint& bytes = arena.footprint();
     const bool is_gpu = hardware_.is_gpu;
-    const LibraryMemory libraries =
-        library_memory(hardware_, bytes.of(Memory::pinned), expert_groups(hardware_, layout.expert_parallel));
+    const LibraryMemory libraries = library_memory(
+        hardware_, bytes.of(Memory::pinned), extra_groups(hardware_, layout.expert_parallel, layout.context_ranks()));
     const std::int64_t on_host = bytes.of(Memory::pinned) + bytes.of(Memory::host) + data_bytes() +
                                  libraries.host_bytes + (is_gpu ? 0 : bytes.of(Memory::device));
     Phase phase{layout, bytes, bytes.of(Memory::device) + libraries.gpu_bytes, on_host * hardware_.ranks_in_node,
@@ -281,7 +307,7 @@ Phase best_phase(const Job& job, const Workload& workload, const Hardware& hardw
   std::optional<Phase> best;
   for (const std::int64_t slices : slice_counts(job, options)) {
     for (const int ranks : expert_splits(job, hardware, options))
-      best = Search(job, {ranks, slices}, workload, hardware, options).best({}, best);
+      best = Search(job, {ranks, slices}, workload, hardware, options).best(best);
   }
   const Phase phase = best.value();
   if (phase.fits || phase.layout.attention) return phase;
@@ -302,8 +328,9 @@ Plan search_once(const Job& job, const Workload& workload, const Hardware& hardw
     Options alike = options;
     if (main.attention == AttentionKernel::builtin) alike.attention = "builtin";
     alike.expert_parallel = main.expert_parallel;  // a communicator is never given back
+    alike.context_parallel = main.context_ranks();
     // In the policy's chunks and slices it rounds as the policy will, so the first loss is exactly ln 2.
-    plan.reference = Search(alone, cuts_of(main), scoring, hardware, alike).best(main.chunk);
+    plan.reference = Search(alone, cuts_of(main), scoring, hardware, alike).best_with({{main.chunk, main.cutting}});
     if (!plan.reference->fits) plan.reference = best_phase(alone, scoring, hardware, alike);
   }
   return plan;

@@ -18,6 +18,10 @@ constexpr double kSm80ExpertRate = 220e12;  // the most that they reach without 
 constexpr double kBusiestRank = 1.2;       // its rows, beside those of a rank with as many experts and an even load
 constexpr double kExchangeLatency = 2e-5;  // seconds
 
+// What pieces cost, both estimated.
+constexpr double kProjectionShare = 0.15;  // of a layer's matmuls, which the backward pass runs once more
+constexpr double kPieceLoss = 0.1;         // of attention's speed
+
 double bytes_of(const ModelLayout& layout, std::int64_t UnitLayout::*member = &UnitLayout::bytes) {
   std::int64_t sum = 0;
   for (const UnitLayout& unit : layout.units) sum += unit.*member;
@@ -47,16 +51,24 @@ class Step {
         workload_(workload),
         hardware_(hardware),
         speed_(speeds_of(hardware)) {
-    // A pair is not shared between ranks, so the step waits for one that has a whole number of them.
-    const auto pairs = static_cast<double>(ceil_div(workload.pairs_per_step, hardware.ranks));
+    const Extent cut = layout.cutting ? workload.longer_than(layout.chunk.tokens) : Extent{};
+    cut_ = static_cast<double>(cut.tokens) / std::max(1.0, static_cast<double>(workload.total.tokens));
+    // The step waits for a rank that has a whole number of pairs, or for a context group that has.
+    const int members = layout.context_ranks();
+    const auto of_group = static_cast<double>(ceil_div(workload.pairs_per_step * members, hardware.ranks));
+    const double pairs =
+        cut_ * of_group / members + (1 - cut_) * static_cast<double>(ceil_div(workload.pairs_per_step, hardware.ranks));
     share_ = pairs / static_cast<double>(workload.total.examples);
     tokens_ = share_ * static_cast<double>(workload.total.tokens);
-    const double chunks = std::ceil(1.03 * tokens_ / static_cast<double>(layout.chunk.tokens));
-    chunks_ = chunks;
-    waves_ = std::ceil(chunks / static_cast<double>(layout.chunks_per_wave));
+    const double filled = 1.03 * tokens_ / static_cast<double>(layout.chunk.tokens);
+    const double whole_chunks = std::ceil((1 - cut_) * filled);
+    const double cut_share = of_group / static_cast<double>(workload.total.examples);
+    chunks_ = whole_chunks + cut_ * filled + cut_share * static_cast<double>(cut.segments());
+    waves_ = std::ceil(whole_chunks / static_cast<double>(layout.chunks_per_wave) +
+                       cut_share * static_cast<double>(cut.examples) / static_cast<double>(workload.largest.examples));
     // Small matmuls leave the machine partly idle.
     const auto hidden_size = static_cast<double>(job.policy.architecture.hidden_size);
-    busy_ = 1 / (1 + (hardware.is_gpu ? 1.2e6 / hidden_size : 40) / (tokens_ / chunks));
+    busy_ = 1 / (1 + (hardware.is_gpu ? 1.2e6 / hidden_size : 40) / (tokens_ / chunks_));
   }
 
   [[nodiscard]] double seconds() const {
@@ -65,7 +77,7 @@ class Step {
     const ModelLayout& reference_units = units_.reference ? *units_.reference : units_.base;
     const double reference = references * travelling(pass(workload_.reference_cost, workload_.reference_work, 1, 1, 1) +
                                                          exchanging(job_.reference, 2) + dequantizing(reference_units),
-                                                     fetching(reference_units, false));
+                                                     fetching(reference_units, false) + sharing_keys());
     const double fetch =
         fetching(units_.base, job_.trains_all()) + (units_.adapter ? fetching(*units_.adapter, true) : 0);
     const auto layers = static_cast<double>(job_.policy.architecture.depth());
@@ -73,8 +85,8 @@ class Step {
     const double attention = std::max(0.0, static_cast<double>(layout_.attention_layers) / layers - saving);
     // Attention's output is about as wide as a layer's input.
     const double offload = layout_.offloads_activations ? (1 + attention) * hidden_bytes() / speed_.host_link : 0;
-    const double forward =
-        travelling(policy_pass(1, 1, 1) + exchanging(job_.policy, 2) + dequantizing(units_.base), fetch + offload);
+    const double forward = travelling(policy_pass(1, 1, 1) + exchanging(job_.policy, 2) + dequantizing(units_.base),
+                                      fetch + offload + sharing_keys());
     if (!job_.trains) return reference + forward;
 
     const double matmuls = job_.trains_all() || job_.policy.has_dora() ? 2 : 1;  // DoRA needs its product again
@@ -88,10 +100,10 @@ class Step {
     const double exchange = layout_.expert_parallel == 1
                                 ? 0
                                 : exchanging(job_.policy, 3) + (1 - again) * 2 / 3 * expert_products(workload_.cost);
-    const double backward =
-        travelling(policy_pass(matmuls + 0.75 * again, 2.5 + attention_again, head, job_.trains_all() ? 2 : 1) +
-                       exchange + selective * recomputing() + dequantizing(units_.base),
-                   fetch + offload + reducing());
+    const double backward = travelling(policy_pass(matmuls + 0.75 * again + kProjectionShare * cut_,
+                                                   2.5 + attention_again, head, job_.trains_all() ? 2 : 1) +
+                                           exchange + selective * recomputing() + dequantizing(units_.base),
+                                       fetch + offload + reducing() + 3 * sharing_keys());
     // Activations get little of the link until a shared update is over.
     const bool is_held_up = layout_.offloads_activations && layout_.shares_update();
     const double first_passes = (is_held_up ? 0 : forward / waves_) + (layout_.precomputes_reference ? 0 : reference);
@@ -127,8 +139,11 @@ class Step {
   [[nodiscard]] double pass(const ModelCost& cost, const ForwardWork& work, double layers, double mixers, double head,
                             double gradients = 0) const {
     const double rounded = (job_.fp8.forward ? layers - gradients : 0) + (job_.fp8.backward ? gradients : 0);
-    const double operations = share_ * ((layers - rounded + rounded / kFp8Gain) * work.layers +
-                                        kMixerSlowdown * mixers * work.mixers + head * work.head);
+    // Each member of a context group waits while the others move a state on.
+    const double mixing = share_ * work.mixers * (1 + kPieceLoss * cut_) +
+                          cut_ * (layout_.context_ranks() - 1) * tokens_ * cost.mixer_operations;
+    const double operations = share_ * ((layers - rounded + rounded / kFp8Gain) * work.layers + head * work.head) +
+                              kMixerSlowdown * mixers * mixing;
     // LoRA's thin matmuls nearly double the passes over activations.
     const double moved = bytes_per_step(cost.values_moved) * (job_.policy.adapter ? 1.8 : 1);
     const double slowdown = hardware_.is_gpu && job_.compute_type == DType::float32 ? 15 : 1;
@@ -221,6 +236,12 @@ class Step {
     return bytes * (ranks - 1) / ranks / (ranks * stride > hardware_.ranks_in_node ? speed_.network : speed_.node_link);
   }
 
+  /// Once a pass. Their gradients are twice the bytes.
+  [[nodiscard]] double sharing_keys() const {
+    const int members = layout_.context_ranks();
+    return among(members, cut_ * members * bytes_per_step(workload_.cost.kept_values));
+  }
+
   [[nodiscard]] double dequantizing(const ModelLayout& layout) const {
     return layout_.converts_once ? 0 : waves_ * 1.3 * bytes_of(layout, &UnitLayout::dequantized_bytes) / speed_.memory;
   }
@@ -278,6 +299,7 @@ class Step {
   const Workload& workload_;
   const Hardware& hardware_;
   Speeds speed_;
+  double cut_;  ///< the share of the tokens that goes in pieces
   double share_, tokens_, chunks_, waves_, busy_;
 };
 

@@ -11,7 +11,7 @@ namespace {
 template <typename Scores>
 void set_references(std::vector<WavePlan>& waves, const Scores& logp_of) {
   for (WavePlan& plan : waves) {
-    for (auto& chunk : plan) {
+    for (auto& chunk : plan.chunks) {
       for (ExampleInWave& entry : chunk) {
         for (std::size_t k = 0; k < entry.completions.size(); ++k)
           entry.completions[k].reference_logp = logp_of(entry.index, k);
@@ -26,7 +26,12 @@ Balancing balancing_of(const Job& job, const Layout& layout, int ranks) {
     return std::ranges::any_of(layers.blocks(), &Block::communicates);
   };
   const bool in_lockstep = job.expert_parallel > 1 || communicates(job.policy) || communicates(job.reference);
-  return {ranks, layout.chunk, layout.chunks_per_wave, layout.fills_first_wave(), in_lockstep ? ranks : 1};
+  return {ranks,
+          layout.chunk,
+          layout.chunks_per_wave,
+          layout.fills_first_wave(),
+          in_lockstep ? ranks : 1,
+          layout.context_ranks()};
 }
 
 }  // namespace
@@ -39,6 +44,7 @@ Engine::Engine(const RankContext& context, const Job& job, const Sources& source
       cost_(job_.policy.architecture),
       balancing_(balancing_of(job_, phase.layout, hardware.ranks)),
       units_(job_, phase.layout.vocabulary_slices),
+      context_ranks_(context.collectives, phase.layout.context_ranks()),
       arena_(context.backend, phase.footprint),
       buffers_(arena_, job_, units_, phase.layout, workload, hardware),
       models_(context, job_, buffers_, sources,
@@ -75,7 +81,7 @@ std::vector<ExampleResult> Engine::run(const Batch& batch, Task task, std::uint6
     if (task != Task::score_reference) run_policy(wave, task, {{}, dropout_seed, job_.dropout}, std::ssize(examples));
     feed_.fetch_results(wave);
   }
-  return share_results(batch);
+  return share_results(batch, waves);
 }
 
 std::vector<WavePlan> Engine::waves_of(std::span<const Example> examples, std::span<const std::int64_t> indices) const {
@@ -95,6 +101,7 @@ std::vector<WavePlan> Engine::waves_of(std::span<const Example> examples, std::s
 Wave Engine::send(const WavePlan& plan) {
   Wave wave = feed_.send(plan);
   expert_group_.join(wave);
+  wave.context_group = &context_ranks_;
   return wave;
 }
 
@@ -123,7 +130,7 @@ void Engine::run_policy(const Wave& wave, Task task, const Dropout& dropout, std
     const Tensor scores =
         task == Task::evaluate ? decoder_.score(wave, policy) : decoder_.forward(wave, policy, dropout);
     backend.sum_completions(wave.tables.completions, scores, false);
-    objective_->loss(backend, wave.tables, scores, decoder_.d_logp());
+    objective_->loss(backend, wave.tables, scores, decoder_.d_logp(wave));
     if (job_.router_loss.weight > 0)
       decoder_.balance_routers(wave, job_.router_loss.weight / static_cast<double>(examples));
   }
@@ -132,8 +139,12 @@ void Engine::run_policy(const Wave& wave, Task task, const Dropout& dropout, std
   decoder_.backward(wave, policy, dropout, gradients());
 }
 
-std::vector<ExampleResult> Engine::share_results(const Batch& batch) {
-  const auto mine = feed_.collect();
+std::vector<ExampleResult> Engine::share_results(const Batch& batch, const std::vector<WavePlan>& waves) {
+  auto mine = feed_.collect();
+  for (const WavePlan& plan : waves) {
+    if (!plan.cutting || plan.cutting->member == 0) continue;  // all members have the results, and one gives them
+    for (const ExampleInWave& entry : plan.chunks.front()) mine.erase(entry.index);
+  }
   std::vector<CompletionResult> completions;
   std::vector<double> losses;
   for (const std::int64_t index : batch.indices) {

@@ -10,6 +10,7 @@
 #include "src/train/models.hpp"
 #include "src/train/objective.hpp"
 #include "src/train/wave_feed.hpp"
+#include "src/zero/context_ranks.hpp"
 #include "src/zero/expert_group.hpp"
 
 namespace dpo {
@@ -60,7 +61,7 @@ class Engine {
   void score_references_ahead(std::vector<WavePlan>& waves);
   void run_reference(const Wave& wave);
   void run_policy(const Wave& wave, Task task, const Dropout& dropout, std::int64_t examples);
-  std::vector<ExampleResult> share_results(const Batch& batch);
+  std::vector<ExampleResult> share_results(const Batch& batch, const std::vector<WavePlan>& waves);
 
   RankContext context_;
   Job job_;
@@ -68,6 +69,7 @@ class Engine {
   ModelCost cost_;
   Balancing balancing_;
   JobUnits units_;
+  ContextRanks context_ranks_;
   Arena arena_;
   Buffers buffers_;
   Models models_;

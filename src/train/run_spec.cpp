@@ -8,6 +8,7 @@
 #include "kernels/errors.hpp"
 #include "src/config/schedule.hpp"
 #include "src/plan/explanation.hpp"
+#include "src/plan/pieces.hpp"
 #include "src/train/objective.hpp"
 
 namespace dpo {
@@ -77,6 +78,7 @@ RunSpec RunSpec::make(Options options, Job job, Sources sources, std::span<const
   }
   check_lengths(job, workload);
   check_expert_parallel(job, hardware, options.expert_parallel.value_or(1));
+  check_context_parallel(hardware, options);
   const Plan plan = make_plan(job, workload, hardware, options);
   return {std::move(options), std::move(job), std::move(sources), training, evaluation, hardware, workload, plan};
 }

@@ -20,7 +20,7 @@ Wave WaveFeed::send(const WavePlan& plan) {
   Stage& stage = stages_[turn_];
   empty(stage);
   const Delayed delayed(device_, Delay::data);
-  for (const auto& chunk : plan) {
+  for (const auto& chunk : plan.chunks) {
     for (const ExampleInWave& entry : chunk) stage.indices.push_back(entry.index);
   }
   Wave wave = pack_wave(plan, stage.bytes.data, tables_.data);

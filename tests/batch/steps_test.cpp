@@ -32,13 +32,39 @@ TEST(Steps, RanksInLockstepGetEquallyManyChunks) {
   const auto chunks_by_rank = [&](int ranks_in_lockstep) {
     std::vector<std::size_t> counts;
     for (const auto& waves : balance(step_of(examples), cost, {4, {100, 100, 2, 2}, 8, false, ranks_in_lockstep}))
-      counts.push_back(waves.at(0).size());
+      counts.push_back(waves.at(0).chunks.size());
     return counts;
   };
   const auto apart = chunks_by_rank(1), paired = chunks_by_rank(2);
   ASSERT_NE(apart[0], apart[1]);
   const std::size_t first = std::max(apart[0], apart[1]), second = std::max(apart[2], apart[3]);
   EXPECT_EQ(paired, (std::vector{first, first, second, second}));
+}
+
+TEST(Steps, RanksThatShareASequenceSeeEquallyManyKeys) {
+  constexpr int kRanks = 3;
+  const Examples examples = examples_of({4001, 20, 20, 20});
+  const ModelCost cost(read_architecture(golden_dir() / "models/llama"));
+  std::vector<ExampleInWave> step = step_of(examples);
+  for (ExampleInWave& entry : step) entry.completions.resize(1);
+  const Extent whole = extent_of(examples.at(0));
+  Extent taken;
+  std::vector<double> keys_seen;
+  for (const auto& waves : balance(step, cost, {.ranks = kRanks, .chunk = {300, 300, 2, 2}, .context_ranks = kRanks})) {
+    ASSERT_EQ(waves.size(), 2);
+    EXPECT_EQ(waves[1].chunks.at(0).size(), 1);  // the short ones stay whole
+    const Extent room = waves[0].cutting.value().share_of(whole);
+    std::vector<std::byte> tables(WaveTables::in(nullptr, room).bytes);
+    const Wave wave = pack_wave(waves[0], tables.data(), tables.data());
+    EXPECT_TRUE(wave.size.fits(room));
+    EXPECT_LE(std::ranges::max(wave.chunks, {}, &Chunk::tokens).tokens, 300);
+    taken = taken + wave.size;
+    const std::span positions(wave.tables.positions.row<std::int32_t>(), wave.size.tokens);
+    keys_seen.push_back(std::accumulate(positions.begin(), positions.end(), 0.0));
+  }
+  EXPECT_EQ(taken.tokens, whole.tokens);
+  EXPECT_EQ(taken.scored, whole.scored);
+  EXPECT_LT(std::ranges::max(keys_seen), 1.01 * std::ranges::min(keys_seen));
 }
 
 TEST(Steps, AWindowBoundsTheWorkOfAttention) {
@@ -73,7 +99,7 @@ TEST(Steps, SixteenRanksAreBalancedOnChatLengths) {
   for (const auto& waves : balance(step_of(pairs), model_cost, {16, {4224, 4224, 32, 64}})) {
     double& cost = costs.emplace_back();
     for (const WavePlan& wave : waves) {
-      for (const ExampleInWave& entry : wave.empty() ? std::vector<ExampleInWave>{} : wave.front())
+      for (const ExampleInWave& entry : wave.chunks.empty() ? std::vector<ExampleInWave>{} : wave.chunks.front())
         cost += work_of(*entry.example, model_cost).total();
     }
   }

@@ -55,9 +55,16 @@ struct DeltaNetProblem {
     a_log = bench.upload(DType::float32, rates);
   }
 
-  [[nodiscard]] Convolution convolution() const { return {{segments, on_device}, qkv, weight}; }
+  [[nodiscard]] Convolution convolution() const { return {{segments, on_device, carry}, qkv, weight}; }
   [[nodiscard]] DeltaRuleInputs rule(const Tensor& from) const {
-    return {{segments, on_device}, q_of(from), k_of(from), v_of(from), a_of(ab), b_of(ab), a_log, dt_bias};
+    return {{segments, on_device, carry.from(spec.last_inputs())},
+            q_of(from),
+            k_of(from),
+            v_of(from),
+            a_of(ab),
+            b_of(ab),
+            a_log,
+            dt_bias};
   }
   [[nodiscard]] DeltaRuleGradients gradients(const Tensor& to) const {
     return {d_out, q_of(to), k_of(to), v_of(to), a_of(d_ab), b_of(d_ab), d_a_log, d_dt_bias};
@@ -75,6 +82,7 @@ struct DeltaNetProblem {
   std::vector<Segment> segments;
   std::int64_t rows = 0;
   Tensor on_device;
+  Carry carry;
   std::unique_ptr<DeltaNet> net;
   Tensor qkv, d_qkv, convolved, d_convolved, ab, d_ab, out, d_out;
   Tensor weight, d_weight, a_log, d_a_log, dt_bias, d_dt_bias;

@@ -203,6 +203,52 @@ TEST(DeltaNet, RefusesACallBeyondItsShape) {
   EXPECT_THROW(convolve_and_apply_rule(problem), std::logic_error);
 }
 
+/// Goes forward and back through a sequence whose runs end at `ends`.
+Results run_in_runs(Workbench bench, const DeltaNetSpec& spec, bool is_gpu, const std::vector<int>& ends) {
+  DeltaNetProblem problem(bench, spec, pack_examples({{ends.back()}}), is_gpu);
+  const Tensor states = bench.zeros(kFloat, std::ssize(ends) + 1, spec.kept_floats());
+  const Tensor d_states = bench.zeros(kFloat, states.rows, states.columns);
+  const auto take = [&](std::int64_t run) {
+    const int first = run == 0 ? 0 : ends[run - 1];
+    problem.segments = {{0, 0, first, ends[run] - first}};
+    problem.on_device = bench.upload(DType::int32, problem.segments, kSegmentColumns);
+    if (ends.size() > 1) problem.carry = {.before = states.row<float>(run)};
+  };
+  for (std::int64_t run = 0; run < std::ssize(ends); ++run) {
+    take(run);
+    problem.carry.after = states.row<float>(run + 1);
+    convolve_and_apply_rule(problem);
+  }
+  for (std::int64_t run = std::ssize(ends); run-- > 0;) {
+    take(run);
+    problem.carry = {problem.carry.before, nullptr, d_states.row<float>(run + 1), d_states.row<float>(run)};
+    problem.net->delta_rule_backward(problem.rule(problem.convolved), problem.gradients(problem.d_convolved));
+    problem.net->convolve_backward(problem.convolution(), problem.d_convolved, problem.d_qkv, problem.d_weight);
+  }
+  return {{"out", bench.floats(problem.out)},
+          {"d_qkv", bench.floats(problem.d_qkv)},
+          {"d_ab", bench.floats(problem.d_ab)},
+          {"d_weight", bench.floats(problem.d_weight)}};
+}
+
+void expect_runs_to_equal_the_whole(Backend& backend, DType type, const DeltaNetSpec& spec, bool is_gpu, double error) {
+  const Results whole = run_in_runs({backend, type}, spec, is_gpu, {150});
+  for (const auto& [name, values] : run_in_runs({backend, type}, spec, is_gpu, {70, 71, 73, 138, 150}))
+    EXPECT_LT(relative_error(values, whole.at(name)), error) << name;
+}
+
+TEST(DeltaNet, ACarryJoinsRunsIntoOneSequence) {
+  expect_runs_to_equal_the_whole(*make_portable_backend(1), kFloat, kSmall, false, 1e-5);
+}
+
+TEST(GpuDeltaNetCarry, JoinsRunsIntoOneSequence) {
+  if (std::string why_none; visible_gpus(why_none).empty()) GTEST_SKIP() << "needs a GPU: " << why_none;
+  const auto gpu = make_cuda_backend(0);
+  expect_runs_to_equal_the_whole(*gpu, kFloat, kSmall, true, 2e-5);
+  for (const std::int64_t key_size : {64, 128})  // their chunks start elsewhere, so they round differently
+    expect_runs_to_equal_the_whole(*gpu, DType::bfloat16, {2, 4, key_size, 128, 4}, true, 0x1p-5);
+}
+
 struct GpuCase {
   std::string name;
   DeltaNetSpec spec;

@@ -77,7 +77,8 @@ enum class Saving : std::uint8_t { all, selective, attention, none };
 
 class Harness {
  public:
-  Harness(const Architecture& model, bool has_lora, Saving saving, const std::vector<CutExample>& examples = kExamples)
+  Harness(const Architecture& model, bool has_lora, Saving saving, const std::vector<CutExample>& examples = kExamples,
+          std::optional<Cutting> cutting = {})
       : backend_(make_portable_backend(1)),
         drops_(has_lora && saving == Saving::selective),
         lora_(has_lora ? std::optional(all_linear(model)) : std::nullopt),
@@ -88,10 +89,11 @@ class Harness {
         gradients_(trained_list_, 0) {
     base_.draw();
     adapter_.draw();
-    pack(examples);
+    pack(examples, cutting);
     const DecoderShape shape{.lora_columns = lora_columns_,
                              .wave = wave_.size,
                              .chunk = wave_.size,
+                             .whole = wave_.whole,
                              .longest = 64,
                              .head_rows = 16,
                              .experts = {lora_ ? lora_->experts_rank() : 0},
@@ -120,7 +122,8 @@ class Harness {
   /// Each parameter's gradient must give the slope of the loss along itself, and along a random direction.
   void expect_slopes_of_the_loss() {
     loss();
-    for (std::int64_t row = 0; row < wave_.size.scored; ++row) *decoder_->d_logp().row<float>(row) = weight_of(row);
+    for (std::int64_t row = 0; row < wave_.size.scored; ++row)
+      *decoder_->d_logp(wave_).row<float>(row) = weight_of(row);
     decoder_->backward(wave_, weights(), dropout(), gradients_);
     for (int unit = 0; unit < std::ssize(trained_list_); ++unit) {
       for (const Parameter& parameter : trained_list_[unit]) {
@@ -144,19 +147,20 @@ class Harness {
   }
   static float weight_of(std::int64_t row) { return row % 3 == 0 ? -1.0F : 0.5F; }
 
-  /// In two chunks, with an empty one between them.
-  void pack(const std::vector<CutExample>& cut) {
+  /// In two chunks, with an empty one between them; or in pieces.
+  void pack(const std::vector<CutExample>& cut, std::optional<Cutting> cutting) {
     ExampleStore store;
     for (const CutExample& example : cut) store.add(example);
     examples_ = std::move(store).finish();
-    WavePlan plan(3);
+    WavePlan plan{.cutting = cutting};
+    plan.chunks.resize(3);
     Extent size;
     for (const Example& example : examples_) {
-      plan[size.examples < 2 ? 0 : 2].push_back(
+      plan.chunks[size.examples < 2 || cutting ? 0 : 2].push_back(
           {&example, size.examples, {}, std::vector<CompletionState>(example.completions.size())});
       size = size + extent_of(example);
     }
-    tables_.resize(WaveTables::in(nullptr, size).bytes);
+    tables_.resize(WaveTables::in(nullptr, cutting ? cutting->share_of(size) : size).bytes);
     wave_ = pack_wave(plan, tables_.data(), tables_.data());
   }
 
@@ -222,12 +226,12 @@ TEST_P(Blocks, BackwardHasTheSlopesOfForward) {
     }
   }
   Harness(model, false, Saving::all).expect_slopes_of_the_loss();
-  Harness(model, true, Saving::selective).expect_slopes_of_the_loss();
+  Harness(model, true, Saving::selective, kExamples, Cutting{7}).expect_slopes_of_the_loss();
   for (LayerSpec& layer : model.layers) layer.back().owns_unit = true;
   Harness(model, true, Saving::attention).expect_slopes_of_the_loss();
 }
 
-TEST_P(Blocks, ASharedPrefixScoresAsRepeatedOnesDo) {
+TEST_P(Blocks, ASharedPrefixScoresAsRepeatedOnesAndPiecesDo) {
   const Architecture model = read_architecture(golden_path("models", GetParam()));
   std::vector<CutExample> apart;
   for (const CutExample& example : kExamples) {
@@ -241,7 +245,12 @@ TEST_P(Blocks, ASharedPrefixScoresAsRepeatedOnesDo) {
   const std::vector<float> shared = Harness(model, false, Saving::none).logps();
   const std::vector<float> repeated = Harness(model, false, Saving::none, apart).logps();
   ASSERT_EQ(shared.size(), repeated.size());
-  for (std::size_t i = 0; i < shared.size(); ++i) EXPECT_NEAR(shared[i], repeated[i], 1e-4) << "scored token " << i;
+  const std::vector<float> in_pieces = Harness(model, false, Saving::none, kExamples, Cutting{2}).logps();
+  ASSERT_EQ(shared.size(), in_pieces.size());
+  for (std::size_t i = 0; i < shared.size(); ++i) {
+    EXPECT_NEAR(shared[i], repeated[i], 1e-4) << "scored token " << i;
+    EXPECT_NEAR(shared[i], in_pieces[i], 1e-4) << "scored token " << i;
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Families, Blocks, testing::ValuesIn(golden_families()),

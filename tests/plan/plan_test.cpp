@@ -137,6 +137,18 @@ TEST_F(Estimate, TakesNoMemoryInProportionToMaxLength) {
   EXPECT_TRUE(ended(Running(arguments, 1, scratch_.path(), limited).wait(), 2, "max_length"));
 }
 
+TEST_F(Estimate, ALongPairGoesInPiecesOrOnSeveralRanks) {
+  const Words pair = {"--max_length", "65536", "--max_steps", "1", "--global_batch_size", "1"};
+  const std::string folder = model("policy", {{"sliding_window", nullptr}});
+  const Outcome small = plan(folder, pair + Words{"--gpus_per_node", "1", "--gpu_memory_gib", "24", "--load_in_4bit"});
+  EXPECT_NE(small.out.find("longer sequences in pieces,"), std::string::npos) << small.out << small.err;
+  EXPECT_NE(small.out.find("attention's output saved in 32"), std::string::npos) << small.out;
+  const Outcome shared = plan(folder, pair);
+  EXPECT_NE(shared.out.find("shared by 8 ranks"), std::string::npos) << shared.out << shared.err;
+  EXPECT_EQ(shared.out.find("have none"), std::string::npos) << shared.out;
+  EXPECT_TRUE(ended(plan(folder, pair + Words{"--context_parallel", "3"}), 2, "context_parallel: auto"));
+}
+
 TEST(Plan, TakesEveryPublishedModel) {
   const std::filesystem::path configs = public_dir() / "model-configs";
   if (!exists(configs)) GTEST_SKIP() << "needs published configs in " << configs;

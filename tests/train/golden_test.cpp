@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <cstdlib>
+#include <set>
 
 #include "io/files.hpp"
 #include "tests/support/expectations.hpp"
@@ -17,11 +18,32 @@ struct Trial {
   int ranks;
   std::string zero_stage = "auto";
   int expert_parallel = 1;
+  std::string context_parallel = "auto";
 };
 
 std::string trial_label(const testing::TestParamInfo<Trial>& info) {
   return label_of(info.param.name + "_on_" + std::to_string(info.param.ranks) + "_zero_" + info.param.zero_stage +
-                  (info.param.expert_parallel > 1 ? "_split" : ""));
+                  (info.param.expert_parallel > 1 ? "_split" : "") +
+                  (info.param.context_parallel == "auto" ? "" : "_context_" + info.param.context_parallel));
+}
+
+/// Each family's full tuning and a few other cases, taking turns in the layouts; or all in all, if that is asked for.
+void add_shared_sequences(std::vector<Trial>& all, Mode mode) {
+  const std::set<std::string> others = {"dora-all", "qlora-nf4", "ld-alpha", "loss-aot", "ref-separate"};
+  const bool wants_all = std::getenv("DPO_HPC_ALL_RANK_COUNTS") != nullptr;
+  std::size_t turn = 0;
+  for (const std::string& name : golden_names("cases")) {
+    if (has_experts(name) && mode == Mode::gpu_bf16) continue;
+    const std::vector<Trial> own = {{name, mode, 2, "1", 1, "2"},
+                                    {name, mode, 3, "3", 1, "3"},
+                                    {name, mode, 2, "3", 1, "2"},
+                                    {name, mode, 3, "1", 1, "3"}};
+    if (wants_all) {
+      all.insert(all.end(), own.begin(), own.end());
+    } else if (name.find("full-") != std::string::npos || others.contains(name)) {
+      all.push_back(own[turn++ % own.size()]);
+    }
+  }
 }
 
 std::vector<Trial> trials(Mode mode) {
@@ -45,6 +67,7 @@ std::vector<Trial> trials(Mode mode) {
   for (const char* name : {"full-llama", "lora-all"}) {
     for (const char* stage : {"0", "1", "2", "3"}) all.push_back({name, mode, 3, stage});
   }
+  add_shared_sequences(all, mode);
   return all;
 }
 
@@ -55,9 +78,11 @@ TEST_P(Golden, MatchesTrl) {
   if (const std::string reason = why_not(trial.mode); !reason.empty()) GTEST_SKIP() << reason;
   const Scratch scratch;
   const Words where = options_for(trial.mode);
-  const Words layout = {"--zero_stage", trial.zero_stage, "--expert_parallel", std::to_string(trial.expert_parallel)};
+  const Words layout = {"--zero_stage",       trial.zero_stage,
+                        "--expert_parallel",  std::to_string(trial.expert_parallel),
+                        "--context_parallel", trial.context_parallel};
   const Outcome training = run_case(trial.name, where + layout + Words{"--output_dir", scratch / "run"}, trial.ranks);
-  ASSERT_EQ(training.exit_code, 0) << training.err;
+  ASSERT_TRUE(ended(training, 0, trial.context_parallel == "auto" ? "" : "shared by " + trial.context_parallel));
 
   Expectations expectations(trial.name, trial.mode);
   expectations.take_side_of(scratch / "run");

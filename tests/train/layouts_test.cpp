@@ -33,6 +33,8 @@ const Factors kFactors = {
     {{"--precompute_ref_log_probs", "false"}, {"--precompute_ref_log_probs", "true"}},
     {{}, {"--wave_tokens", "1"}},
     {{}, {"--vocabulary_slices", "3"}},
+    {{}, {"--piece_tokens", "20"}},
+    {{}, {}},           // with the second, the fewest ranks that divide them share each sequence
     {{}, {}, {}, {}}};  // 1 to 4 ranks
 
 /// Seeded and greedy: each next choice is the best of many draws, until every two values have met.
@@ -94,8 +96,10 @@ TEST_P(Layouts, EqualThePlainRun) {
   if (const std::string reason = why_not(mode); !reason.empty()) GTEST_SKIP() << reason;
   Words layout;
   for (std::size_t factor = 2; factor < kFactors.size(); ++factor) layout = layout + kFactors[factor][choice[factor]];
-  expect_the_plain_result(mode, kFactors[0][choice[0]] + kFactors[1][choice[1]], layout,
-                          static_cast<int>(choice.back()) + 1);
+  const int ranks = static_cast<int>(choice.back()) + 1;
+  if (choice[choice.size() - 2] == 1)
+    layout = layout + Words{"--context_parallel", std::to_string(ranks == 4 ? 2 : ranks)};
+  expect_the_plain_result(mode, kFactors[0][choice[0]] + kFactors[1][choice[1]], layout, ranks);
 }
 
 INSTANTIATE_TEST_SUITE_P(All, Layouts, testing::Combine(kModes, testing::ValuesIn(covering_choices(kFactors))),
@@ -114,6 +118,8 @@ const Factors kExpertFactors = {
     {{"--offload_param", "false"}, {"--offload_param", "true"}},
     {{"--gradient_checkpointing", "false"}, {"--gradient_checkpointing", "true", "--activation_offloading"}},
     {{}, {"--wave_tokens", "1"}},
+    {{}, {"--piece_tokens", "20"}, {"--vocabulary_slices", "3"}},
+    {{}, {}},  // with the second, those that share out the experts also share each sequence
     {{"--expert_parallel", "2"}, {"--expert_parallel", "3"}, {"--expert_parallel", "2"}}};  // on 2, 3 and 4 ranks
 
 class ExpertLayouts : public Layouts {};
@@ -124,6 +130,7 @@ TEST_P(ExpertLayouts, EqualThePlainRun) {
   Words layout;
   for (std::size_t factor = 1; factor < choice.size(); ++factor)
     layout = layout + kExpertFactors[factor][choice[factor]];
+  if (choice[choice.size() - 2] == 1) layout = layout + Words{"--context_parallel", layout.back()};
   const Words data = {"--dataset_name",
                       "data/standard.jsonl",
                       "--global_batch_size",
@@ -152,7 +159,7 @@ TEST_P(FamilyLayouts, EqualThePlainRun) {
   const Words scattered = {"--zero_stage", "3", "--expert_parallel", "1", "--offload_optimizer", "--wave_tokens", "1"};
   expect_the_plain_result(mode, model, scattered + Words{"--offload_param", "false", "--gradient_checkpointing"}, 3);
   expect_the_plain_result(mode, model + Words{"--use_peft", "--lora_target_modules", "all-linear", "--load_in_4bit"},
-                          scattered + Words{"--offload_param", "--activation_offloading"}, 2);
+                          scattered + Words{"--offload_param", "--activation_offloading", "--piece_tokens", "20"}, 2);
 }
 
 INSTANTIATE_TEST_SUITE_P(All, FamilyLayouts, testing::Combine(kModes, testing::ValuesIn(golden_families())),
@@ -182,9 +189,12 @@ TEST(Layout, DropoutMasksSurviveRanksAndRecomputation) {
   const Words dropping = lora + Words{"--disable_dropout", "false"};
   ASSERT_EQ(run_case("full-llama", lora + Words{"--output_dir", scratch / "off"}).exit_code, 0);
   ASSERT_EQ(run_case("full-llama", dropping + Words{"--output_dir", scratch / "on"}).exit_code, 0);
-  ASSERT_EQ(run_case("full-llama", dropping + Words{"--gradient_checkpointing", "--output_dir", scratch / "again"}, 3)
-                .exit_code,
-            0);
+  ASSERT_EQ(
+      run_case(
+          "full-llama",
+          dropping + Words{"--gradient_checkpointing", "--context_parallel", "3", "--output_dir", scratch / "again"}, 3)
+          .exit_code,
+      0);
   expect_same_steps(scratch / "again", scratch / "on");
   EXPECT_GT(std::abs(series(scratch / "on", "grad_norm")[0] / series(scratch / "off", "grad_norm")[0] - 1), 0.01);
 }

@@ -122,6 +122,25 @@ TEST_P(GoldenObjective, MatchesTrl) {
 INSTANTIATE_TEST_SUITE_P(Cpu, GoldenObjective, trials(Mode::cpu), trial_label);
 INSTANTIATE_TEST_SUITE_P(GpuFloat32, GoldenObjective, trials(Mode::gpu_float32), trial_label);
 
+class SharedSequences : public Objectives, public testing::WithParamInterface<Trial> {};
+
+TEST_P(SharedSequences, MatchTrl) {
+  const auto& [name, ranks, mode] = GetParam();
+  if (const std::string reason = why_not(mode); !reason.empty()) GTEST_SKIP() << reason;
+  const Words layout = {"--context_parallel", std::to_string(ranks), "--zero_stage", ranks == 3 ? "3" : "1"};
+  ASSERT_TRUE(
+      ended(run("train", name, options_for(mode) + layout + Words{"--output_dir", "run"}, ranks), 0, "shared by"));
+  Expected(name).check_steps(run_);
+}
+
+auto shared_trials(Mode mode) {
+  return testing::Values(Trial{"sft-assistant", 3, mode}, Trial{"kto-chat", 2, mode},
+                         Trial{"reward-margin-center", 3, mode}, Trial{"udpo-high", 2, mode});
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, SharedSequences, shared_trials(Mode::cpu), trial_label);
+INSTANTIATE_TEST_SUITE_P(GpuFloat32, SharedSequences, shared_trials(Mode::gpu_float32), trial_label);
+
 class EachObjective : public Objectives, public testing::WithParamInterface<std::string> {};
 
 TEST_P(EachObjective, ResumesOnOtherRanksUnderZero3AndOffload) {

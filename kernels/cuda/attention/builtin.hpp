@@ -31,7 +31,9 @@ constexpr std::int64_t deltas_bytes(const AttentionShape& shape) {
 }
 
 constexpr std::int64_t builtin_bytes(const AttentionShape& shape) {
-  const std::int64_t tiles = shape.rows * (shape.spec.heads / shape.spec.kv_heads) / kFewestTileRows + shape.segments;
+  // A piece's keys may be more than its rows.
+  const std::int64_t rows = std::max(shape.rows * (shape.spec.heads / shape.spec.kv_heads), shape.longest);
+  const std::int64_t tiles = rows / kFewestTileRows + shape.segments;
   return deltas_bytes(shape) + round_up(std::max(tiles * std::int64_t{sizeof(Tile)}, decode_bytes(shape)), 256);
 }
 

@@ -4,7 +4,7 @@
 #include <type_traits>
 
 #include "kernels/cuda/attention/tiles.cuh"
-#include "kernels/cuda/grouped/hopper.cuh"
+#include "kernels/cuda/hopper.cuh"
 
 namespace dpo::cuda {
 

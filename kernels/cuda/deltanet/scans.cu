@@ -69,12 +69,17 @@ struct Scan {
     return problem.of<float>(problem.buffers.handovers, of_segment, head) +
            (slice * kSlice + warp() * kWarpRows) * KeySize;
   }
-  __device__ __forceinline__ void hand_over(Sums<KeySize>& state) const {
-    float* to = handover(index);
+  /// This warp's part, as of a handover.
+  [[nodiscard]] __device__ Carry carry() const {
+    return problem.inputs.segments.carry.from(
+        (problem.column_of(head) * problem.value_size + slice * kSlice + warp() * kWarpRows) * KeySize);
+  }
+  __device__ __forceinline__ void hand_over(Sums<KeySize>& state, float* to) const {
+    if (to == nullptr) return;
     state.each([&](float value, int row, int column) { to[row * KeySize + column] = value; });
   }
-  __device__ __forceinline__ void take_over(Sums<KeySize>& state, int from_segment) const {
-    const float* from = handover(from_segment);
+  __device__ __forceinline__ void take_over(Sums<KeySize>& state, const float* from) const {
+    if (from == nullptr) return;
     state.each([&](float& value, int row, int column) { value += from[row * KeySize + column]; });
   }
 
@@ -91,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, 2) scan_kernel(const __grid_constant
   if (!scan.is_in(stage)) return;
   Shared<KeySize>& shared = scan.shared;
   Sums<KeySize> state;
-  if (scan.segment.prefix >= 0) scan.take_over(state, scan.segment.prefix);
+  scan.take_over(state, scan.segment.prefix >= 0 ? scan.handover(scan.segment.prefix) : scan.carry().before);
 
   for (int number = 0; number < scan.chunks; ++number) {
     const Left<KeySize> before = state.rounded();
@@ -118,7 +123,7 @@ __global__ void __launch_bounds__(kThreads, 2) scan_kernel(const __grid_constant
     scan.store_result(Saves ? problem.updates(scan.first_chunk + number, scan.head, scan.slice)
                             : problem.values_in(problem.out, scan.chunk_at(number), scan.head, scan.slice));
   }
-  if (scan.is_completion(scan.index + 1)) scan.hand_over(state);
+  scan.hand_over(state, scan.is_completion(scan.index + 1) ? scan.handover(scan.index) : scan.carry().after);
 }
 
 /// With dS the gradient of the state after the chunk:
@@ -129,7 +134,8 @@ __global__ void __launch_bounds__(kThreads, 2) scan_back_kernel(const __grid_con
   if (!scan.is_in(stage)) return;
   Shared<KeySize>& shared = scan.shared;
   Sums<KeySize> d_state;
-  for (int next = scan.index + 1; scan.is_completion(next); ++next) scan.take_over(d_state, next);
+  for (int next = scan.index + 1; scan.is_completion(next); ++next) scan.take_over(d_state, scan.handover(next));
+  scan.take_over(d_state, scan.carry().d_after);
 
   for (int number = scan.chunks - 1; number >= 0; --number) {
     const Left<KeySize> d_after = d_state.rounded();
@@ -150,7 +156,7 @@ __global__ void __launch_bounds__(kThreads, 2) scan_back_kernel(const __grid_con
     d_state.add_product(d_v.rounded(), shared.k.plain());
     scan.store_result(problem.values_in(problem.gradients.d_v, scan.chunk_at(number), scan.head, scan.slice));
   }
-  if (scan.segment.prefix >= 0) scan.hand_over(d_state);
+  scan.hand_over(d_state, scan.segment.prefix >= 0 ? scan.handover(scan.index) : scan.carry().d_before);
 }
 
 int blocks_of(const Problem& problem) {

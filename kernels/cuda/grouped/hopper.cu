@@ -9,9 +9,9 @@
 #include <type_traits>
 
 #include "kernels/cuda/check.hpp"
-#include "kernels/cuda/grouped/hopper.cuh"
 #include "kernels/cuda/grouped/matmul.hpp"
 #include "kernels/cuda/grouped/tiles.cuh"
+#include "kernels/cuda/hopper.cuh"
 #include "kernels/cuda/tensor_cores.cuh"
 
 namespace dpo::cuda {

@@ -201,15 +201,10 @@ bool has_aligned_rows(const Tensor& tensor) {
 }  // namespace
 }  // namespace grouped
 
-GroupedMatmuls::GroupedMatmuls(cudaStream_t stream, Twin twin) : stream_(stream) {
+GroupedMatmuls::GroupedMatmuls(cudaStream_t stream, bool is_hopper) : stream_(stream), is_hopper_(is_hopper) {
   int gpu = 0;
   check(cudaGetDevice(&gpu), "asking for the GPU");
   check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, gpu), "counting multiprocessors");
-  // A build for an older card keeps to that card's instructions, wherever it runs.
-  cudaFuncAttributes built{};
-  check(cudaFuncGetAttributes(&built, grouped::grouped_kernel<grouped::FewRows, grouped::OverGroups>),
-        "loading a kernel");
-  is_hopper_ = twin == Twin::fastest && built.ptxVersion == 90 && built.binaryVersion == 90;
 }
 
 void GroupedMatmuls::multiply(const GroupedMatmul& product) const {

@@ -21,6 +21,8 @@ struct LayoutOptions {
   std::optional<double> host_memory_gib;
   std::optional<std::int64_t> wave_tokens;
   std::optional<std::int64_t> vocabulary_slices;
+  std::optional<std::int64_t> piece_tokens;
+  std::optional<std::int64_t> context_parallel;
   bool share_gpus = false;
 
   bool operator==(const LayoutOptions&) const = default;

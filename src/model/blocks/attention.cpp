@@ -99,8 +99,10 @@ class SelfAttention final : public Block {
 
   [[nodiscard]] BlockMemory memory(const DecoderShape& shape) const override {
     return {zeros_bytes() + RotaryTable::bytes(spec_.rope, shape.longest),
-            attention_bytes(attention_shape(heads_, shape)), std::string(lends_kv() ? spec_.shared_kv : ""),
-            keys_ + values_};
+            attention_bytes(attention_shape(heads_, shape)),
+            std::string(lends_kv() ? spec_.shared_kv : ""),
+            keys_ + values_,
+            {.key_columns = keys_ + values_}};
   }
 
   [[nodiscard]] BlockKeeps keeps() const override {
@@ -114,11 +116,20 @@ class SelfAttention final : public Block {
     kernel_ = backend.make_attention(attention_shape(heads_, shape), workspace);
   }
 
-  void forward(const BlockCall& call, const Tensor& x, const Tensor& out, const Tensor& addend) const override {
+  void project(const BlockCall& call, const Tensor& x) const override {
     latent_ ? latent_->forward(of_latent(call), x, call[kProjected], {}) : call.linear(kQkv, x, call[kProjected]);
     normalize_and_rotate(call);
     if (lends_kv()) call.backend.scale_add(call.shared(spec_.shared_kv).value, 1, keys_and_values(call[kNormed]), {});
-    if (!call.has_attention) kernel_->forward(with_kept_keys(call, kernel_call(call), !spec_.borrows_kv));
+    if (call.chunk.piece && !call.has_passed_on) pass_keys_on(call, *call.chunk.piece);
+  }
+
+  void forward(const BlockCall& call, const Tensor& /*x*/, const Tensor& out, const Tensor& addend) const override {
+    if (call.chunk.piece) call.pieces->await(*call.chunk.piece);
+    if (call.chunk.piece && call.output_rows == 0) {  // of a prefix in the last layer, or empty
+      call.backend.zero(call[kContext], Stream::compute);
+    } else if (!call.has_attention) {
+      kernel_->forward(with_kept_keys(call, kernel_call(call), !spec_.borrows_kv));
+    }
     call.linear(kOutput, gate(call), out, addend);
   }
 
@@ -128,7 +139,7 @@ class SelfAttention final : public Block {
     if (gates_ > 0) call.linear(kOutput, gate(call), {});
   }
 
-  void backward(const BlockCall& call, const Tensor& x, const Tensor& d_out, const Tensor& dx) const override {
+  void backward(const BlockCall& call, const Tensor& x, const Tensor& d_out, const Tensor& /*dx*/) const override {
     Backend& backend = call.backend;
     const std::int64_t rows = call.output_rows;
     const Tensor& d_context = call[kDContext];
@@ -137,7 +148,19 @@ class SelfAttention final : public Block {
     if (gates_ > 0) backend.glu_backward(gated(call), d_context, gated(call).gate, d_context);
 
     const Qkv d = finished(call[kDProjected], call[kDNormed], call[kDBorrowed]);
+    if (call.chunk.piece) return piece_backward(call, *call.chunk.piece, d.queries);
     kernel_->backward(kernel_call(call), {d_context, d.queries, d.keys, d.values, call.d_weight(kSinks)});
+  }
+
+  void project_backward(const BlockCall& call, const Tensor& x, const Tensor& dx) const override {
+    Backend& backend = call.backend;
+    const Qkv d = finished(call[kDProjected], call[kDNormed], call[kDBorrowed]);
+    if (const auto& piece = call.chunk.piece) {
+      call.pieces->await(*piece);
+      const Qkv sums = side_by_side(piece->own().of(call.pieces->d_key_sums(keys_ + values_)));
+      backend.convert(d.keys, sums.keys);
+      backend.convert(d.values, sums.values);
+    }
     if (!spec_.shared_kv.empty()) {
       const Tensor d_shared = call.shared(spec_.shared_kv).gradient;
       const Tensor d_own = spec_.borrows_kv ? call[kDBorrowed] : keys_and_values(call[kDNormed]);
@@ -245,8 +268,44 @@ class SelfAttention final : public Block {
 
   [[nodiscard]] AttentionCall kernel_call(const BlockCall& call) const {
     const Qkv in = finished(call);
-    return {call.chunk.segments, call.chunk.device_segments, in.queries, in.keys, in.values, call[kContext],
-            call[kLse],          call.weight(kSinks)};
+    const auto& piece = call.chunk.piece;
+    const Qkv seen = piece ? side_by_side(call.pieces->keys(keys_ + values_)) : in;
+    return {piece ? piece->reach : call.chunk.segments,
+            piece ? piece->device_reach : call.chunk.device_segments,
+            in.queries,
+            seen.keys,
+            seen.values,
+            call[kContext],
+            call[kLse],
+            call.weight(kSinks)};
+  }
+
+  /// As pieces keep them.
+  [[nodiscard]] Qkv side_by_side(const Tensor& kept) const {
+    return {{}, kept.column_range(0, keys_), kept.column_range(keys_, values_)};
+  }
+
+  void pass_keys_on(const BlockCall& call, const SequencePiece& piece) const {
+    const std::int64_t columns = keys_ + values_;
+    const Qkv own = finished(call), kept = side_by_side(piece.own().of(call.pieces->keys(columns)));
+    call.backend.scale_add(kept.keys, 1, own.keys, {});
+    call.backend.scale_add(kept.values, 1, own.values, {});
+    call.backend.zero(piece.all().of(call.pieces->d_key_sums(columns)), Stream::compute);
+    call.pieces->gather_keys(piece, columns);
+  }
+
+  /// Later pieces have been here, so the gradients of this round's keys are whole once it has added its own.
+  void piece_backward(const BlockCall& call, const SequencePiece& piece, const Tensor& d_queries) const {
+    const std::int64_t columns = keys_ + values_;
+    call.pieces->await(piece);
+    if (call.output_rows == 0) {
+      call.backend.zero(d_queries, Stream::compute);
+    } else {
+      const Qkv d = side_by_side(call.pieces->d_keys(columns));
+      kernel_->backward(kernel_call(call), {call[kDContext], d_queries, d.keys, d.values, call.d_weight(kSinks)});
+      call.pieces->add_key_gradients(piece, columns);
+    }
+    call.pieces->reduce_key_gradients(piece, columns);
   }
 
   SelfAttentionSpec spec_;

@@ -11,6 +11,7 @@
 #include "kernels/backend.hpp"
 #include "src/model/decoder_shape.hpp"
 #include "src/model/linear.hpp"
+#include "src/model/piece_exchange.hpp"
 
 namespace dpo {
 
@@ -51,6 +52,7 @@ struct BlockMemory {
   std::int64_t workspace = 0;  ///< bytes that all blocks take turns in
   std::string shared_name;     ///< of the activation that it writes for later layers, if it does
   std::int64_t shared_columns = 0;
+  PieceNeeds pieces;
 };
 
 /// What a mixer keeps in sampling from one pass to the next, in each of its layers.
@@ -97,6 +99,8 @@ struct BlockCall {
   bool has_attention = false;   ///< the activations of that Lifetime are still there from the forward pass
   bool is_for_backward = true;  ///< else nothing reads the activations after this call
   bool is_repeated = false;     ///< forward() has already run on this chunk
+  const PieceExchange* pieces = nullptr;
+  bool has_passed_on = false;  ///< what later pieces need of this one is where they look for it
 
   const Tensor& operator[](int activation) const { return activations[activation]; }
   [[nodiscard]] const ModuleTensors& weights_of(int module) const { return layer_weights[first_module + module]; }
@@ -121,11 +125,11 @@ struct BlockCall {
   [[nodiscard]] const Linear& linear_of(int module) const { return *linears[first_module + module]; }
   /// y = module(x) + addend (optional). Without `y`, it does only what linear_backward() needs.
   void linear(int module, const Tensor& x, const Tensor& y, const Tensor& addend = {}) const {
-    linear_of(module).forward(x, y, addend, dropout);
+    if (x.rows > 0) linear_of(module).forward(x, y, addend, dropout);
   }
   /// `dx` is optional.
   void linear_backward(int module, const Tensor& x, const Tensor& dy, const Tensor& dx) const {
-    linear_of(module).backward(x, dy, dx, gradients_of(module), dropout);
+    if (x.rows > 0) linear_of(module).backward(x, dy, dx, gradients_of(module), dropout);
   }
 };
 
@@ -142,7 +146,7 @@ class Block {
   [[nodiscard]] virtual std::vector<Module> modules() const = 0;
   [[nodiscard]] virtual std::vector<Activation> activations() const = 0;
   [[nodiscard]] virtual BlockCost cost() const = 0;
-  /// Whether a token's output depends on other tokens.
+  /// Whether a token's output depends on other tokens. A layer has one such block.
   [[nodiscard]] virtual bool is_mixer() const { return false; }
   /// Whether it exchanges data with other ranks, and so runs on empty chunks too.
   [[nodiscard]] virtual bool communicates() const { return false; }
@@ -156,12 +160,17 @@ class Block {
   virtual void start(Backend& /*backend*/, const DecoderShape& /*shape*/, const Tensor& /*constants*/,
                      const Tensor& /*workspace*/) {}
 
+  /// The part of a mixer's forward in which a piece passes on what later ones need. It comes before forward(), but
+  /// another piece may come between them, while that travels.
+  virtual void project(const BlockCall& /*call*/, const Tensor& /*x*/) const {}
   /// out [output_rows, hidden_size] = block(x) + addend (optional). Without `out`, it only fills its activations.
   virtual void forward(const BlockCall& call, const Tensor& x, const Tensor& out, const Tensor& addend) const = 0;
   /// Fills the cheap activations, and the LoRA columns of `x`, from the saved ones.
   virtual void recompute(const BlockCall& call, const Tensor& x) const = 0;
   /// Adds to its modules' gradients, and writes `dx` if there is one. It may overwrite its activations.
   virtual void backward(const BlockCall& call, const Tensor& x, const Tensor& d_out, const Tensor& dx) const = 0;
+  /// Likewise the part of the backward that comes after backward(), and may do its writing of `dx`.
+  virtual void project_backward(const BlockCall& /*call*/, const Tensor& /*x*/, const Tensor& /*dx*/) const {}
 };
 
 }  // namespace dpo

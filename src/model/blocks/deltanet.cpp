@@ -64,7 +64,7 @@ class GatedDeltaNet final : public Block {
 
   [[nodiscard]] bool is_mixer() const override { return true; }
   [[nodiscard]] BlockMemory memory(const DecoderShape& shape) const override {
-    return {.workspace = deltanet_bytes(kernel_shape(shape))};
+    return {.workspace = deltanet_bytes(kernel_shape(shape)), .pieces = {.state_floats = spec_.kept_floats()}};
   }
 
   [[nodiscard]] BlockKeeps keeps() const override { return {.sequence_floats = spec_.kept_floats()}; }
@@ -74,21 +74,29 @@ class GatedDeltaNet final : public Block {
     kernel_ = backend.make_deltanet(kernel_shape(shape), workspace);
   }
 
-  void forward(const BlockCall& call, const Tensor& x, const Tensor& out, const Tensor& addend) const override {
+  void project(const BlockCall& call, const Tensor& x) const override {
     call.linear(kInput, x, call[kProjected]);
+    const auto mix = [&](const Carry& carry) {
+      kernel_->convolve(convolution(call, carry), call[kConvolved]);
+      kernel_->delta_rule(rule(call, carry), call[kMixed]);
+    };
     if (call.kept.states) {
-      kernel_->advance(convolution(call), call[kConvolved], rule(call), {call.kept.states, call.chunk.kept_slots},
-                       call[kMixed]);
-    } else {
-      kernel_->convolve(convolution(call), call[kConvolved]);
-      kernel_->delta_rule(rule(call), call[kMixed]);
+      kernel_->advance(convolution(call, {}), call[kConvolved], rule(call, {}),
+                       {call.kept.states, call.chunk.kept_slots}, call[kMixed]);
+    } else if (call.chunk.piece && !call.has_passed_on) {
+      call.pieces->relay_state(*call.chunk.piece, mix);
+    } else if (x.rows > 0) {
+      mix(start_of(call));
     }
+  }
+
+  void forward(const BlockCall& call, const Tensor& /*x*/, const Tensor& out, const Tensor& addend) const override {
     call.linear(kOutput, gate(call), out, addend);
   }
 
   void recompute(const BlockCall& call, const Tensor& x) const override {
     call.linear(kInput, x, {});
-    kernel_->convolve(convolution(call), call[kConvolved]);
+    if (x.rows > 0) kernel_->convolve(convolution(call, start_of(call)), call[kConvolved]);
     call.linear(kOutput, gate(call), {});
   }
 
@@ -101,10 +109,13 @@ class GatedDeltaNet final : public Block {
     call.backend.glu_backward(gated(call), d_values, d.z, d_values);
     call.backend.normalize_backward(norm(call), d_values, {}, d_values, call.d_weight(kNorm));
     const Tensor& d_convolved = call[kDConvolved];
-    kernel_->delta_rule_backward(
-        rule(call), {d_values, queries_of(d_convolved), keys_of(d_convolved), values_of(d_convolved), d.a, d.b,
-                     call.d_weight(kALog), call.d_weight(kDtBias)});
-    kernel_->convolve_backward(convolution(call), d_convolved, d.qkv, call.d_weight(kConvolution));
+    const auto mix_backward = [&](const Carry& carry) {
+      kernel_->delta_rule_backward(
+          rule(call, carry), {d_values, queries_of(d_convolved), keys_of(d_convolved), values_of(d_convolved), d.a, d.b,
+                              call.d_weight(kALog), call.d_weight(kDtBias)});
+      kernel_->convolve_backward(convolution(call, carry), d_convolved, d.qkv, call.d_weight(kConvolution));
+    };
+    call.chunk.piece ? call.pieces->relay_state_back(*call.chunk.piece, mix_backward) : mix_backward({});
     call.linear_backward(kInput, x, call[kDProjected], dx);
   }
 
@@ -132,15 +143,26 @@ class GatedDeltaNet final : public Block {
   [[nodiscard]] Tensor keys_of(const Tensor& qkv) const { return qkv.column_range(keys_, keys_); }
   [[nodiscard]] Tensor values_of(const Tensor& qkv) const { return qkv.column_range(2 * keys_, values_); }
 
-  static SegmentTable segments(const BlockCall& call) { return {call.chunk.segments, call.chunk.device_segments}; }
-  [[nodiscard]] Convolution convolution(const BlockCall& call) const {
-    return {segments(call), projected(call[kProjected]).qkv, call.weight(kConvolution)};
+  static Carry start_of(const BlockCall& call) {
+    return {call.chunk.piece ? call.pieces->state_before(*call.chunk.piece) : nullptr};
   }
-  [[nodiscard]] DeltaRuleInputs rule(const BlockCall& call) const {
+  static SegmentTable segments(const BlockCall& call, const Carry& carry) {
+    return {call.chunk.segments, call.chunk.device_segments, carry};
+  }
+  [[nodiscard]] Convolution convolution(const BlockCall& call, const Carry& carry) const {
+    return {segments(call, carry), projected(call[kProjected]).qkv, call.weight(kConvolution)};
+  }
+  [[nodiscard]] DeltaRuleInputs rule(const BlockCall& call, const Carry& carry) const {
     const Projected raw = projected(call[kProjected]);
     const Tensor& qkv = call[kConvolved];
-    return {segments(call), queries_of(qkv), keys_of(qkv),       values_of(qkv),
-            raw.a,          raw.b,           call.weight(kALog), call.weight(kDtBias)};
+    return {segments(call, carry.from(spec_.last_inputs())),
+            queries_of(qkv),
+            keys_of(qkv),
+            values_of(qkv),
+            raw.a,
+            raw.b,
+            call.weight(kALog),
+            call.weight(kDtBias)};
   }
   [[nodiscard]] Norm norm(const BlockCall& call) const {
     return {call[kMixed], call.weight(kNorm), call[kScales], norm_.epsilon};

@@ -1,4 +1,4 @@
-// The instructions of sm_90a that the grouped matmul is made of. Addresses of 32 bits are in shared memory.
+// The instructions of sm_90a that Hopper's twins are made of. Addresses of 32 bits are in shared memory.
 #pragma once
 
 #include <cuda.h>
