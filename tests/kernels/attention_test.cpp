@@ -251,10 +251,10 @@ class GpuAttention : public testing::TestWithParam<Case> {
     capability_ = gpus.front().capability;
   }
 
-  void compare(AttentionKernel kernel, DType type, double tolerance) const {
+  void compare(AttentionKernel kernel, DType type, double tolerance, Twin twin = Twin::fastest) const {
     const Case& given = GetParam();
     const auto cpu = make_portable_backend(kThreads);
-    const auto gpu = make_cuda_backend(0);
+    const auto gpu = make_cuda_backend(0, twin);
     Workbench oracle(*cpu, kFloat), bench(*gpu, type);
     const AttentionProblem problem(bench, {.spec = given.spec, .kernel = kernel, .capability = capability_},
                                    given.examples, given.queries);
@@ -289,6 +289,7 @@ class GpuAttention : public testing::TestWithParam<Case> {
 TEST_P(GpuAttention, InFloat32) { compare(AttentionKernel::builtin, kFloat, 2e-5); }
 // A bf16 result is off by 2^-9 at most for each rounding on its way.
 TEST_P(GpuAttention, Builtin) { compare(AttentionKernel::builtin, DType::bfloat16, 0x1p-8); }
+TEST_P(GpuAttention, BuiltinOfSm80) { compare(AttentionKernel::builtin, DType::bfloat16, 0x1p-8, Twin::sm80); }
 
 TEST_P(GpuAttention, Cudnn) {
   const AttentionShape shape{GetParam().spec, DType::bfloat16, 4096, 8, 1024, true, {}, capability_};
