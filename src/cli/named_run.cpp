@@ -34,6 +34,9 @@ Options with_defaults_of(const Result& run, const Invocation& invocation) {
   options.device = given.device;
   options.zero_stage = given.zero_stage;
   options.expert_parallel = given.expert_parallel;
+  options.context_parallel = given.context_parallel;
+  options.piece_tokens = given.piece_tokens;
+  options.vocabulary_slices = given.vocabulary_slices;
   options.offload_param = given.offload_param;
   options.precompute_ref_log_probs = given.precompute_ref_log_probs;
   options.json = given.json;

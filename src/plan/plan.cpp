@@ -338,7 +338,7 @@ Plan search_once(const Job& job, const Workload& workload, const Hardware& hardw
 
 auto layout_options(const Options& options) {
   return std::tuple(options.zero_stage, options.offload_param, options.offload_optimizer, options.activation_offloading,
-                    options.gradient_checkpointing, options.precompute_ref_log_probs, options.expert_parallel);
+                    options.gradient_checkpointing, options.precompute_ref_log_probs);
 }
 
 }  // namespace
@@ -361,12 +361,11 @@ Options resolved(Options options, const Job& job, const Plan& plan, const Hardwa
   const Layout& layout = plan.main.layout;
   const Layout& scoring = plan.reference ? plan.reference->layout : layout;
   options.device = hardware.is_gpu ? "cuda" : "cpu";
-  // An option stays `auto` where one value would not describe the plan.
+  // An option stays `auto` where one value would not describe the plan, or would refuse another count of ranks.
   if (scoring.zero_stage <= layout.zero_stage) options.zero_stage = layout.zero_stage;
   if (layout.offload_param || !scoring.offload_param) options.offload_param = layout.offload_param;
   if (layout.saving_layers % job.policy.architecture.depth() == 0)
     options.gradient_checkpointing = layout.saving_layers == 0;
-  if (job.experts() > 0) options.expert_parallel = layout.expert_parallel;
   options.offload_optimizer = layout.offload_optimizer;
   options.activation_offloading = layout.offloads_activations;
   options.precompute_ref_log_probs = layout.precomputes_reference;

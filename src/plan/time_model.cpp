@@ -85,8 +85,9 @@ class Step {
     const double attention = std::max(0.0, static_cast<double>(layout_.attention_layers) / layers - saving);
     // Attention's output is about as wide as a layer's input.
     const double offload = layout_.offloads_activations ? (1 + attention) * hidden_bytes() / speed_.host_link : 0;
-    const double forward = travelling(policy_pass(1, 1, 1) + exchanging(job_.policy, 2) + dequantizing(units_.base),
-                                      fetch + offload + sharing_keys());
+    const double forward =
+        gathering_masters() + travelling(policy_pass(1, 1, 1) + exchanging(job_.policy, 2) + dequantizing(units_.base),
+                                         fetch + offload + sharing_keys());
     if (!job_.trains) return reference + forward;
 
     const double matmuls = job_.trains_all() || job_.policy.has_dora() ? 2 : 1;  // DoRA needs its product again
@@ -255,6 +256,15 @@ class Step {
     const int split = layout_.expert_parallel, alike = ranks == hardware_.ranks ? ranks / split : 1;
     const double uploaded = layout_.offload_param ? bytes.common / ranks + bytes.own_experts / alike : 0;
     return waves_ * (among(ranks, bytes.common) + among(alike, bytes.own_experts, split) + uploaded / speed_.host_link);
+  }
+
+  /// A trained embedding is looked up in float32. Sharded slices take turns in one buffer, and the pass waits for each.
+  [[nodiscard]] double gathering_masters() const {
+    const Architecture& model = job_.policy.architecture;
+    if (!job_.trains_all() || layout_.vocabulary_slices == 1 || (layout_.zero_stage < 3 && !layout_.offload_param))
+      return 0;
+    return waves_ *
+           among(hardware_.ranks, static_cast<double>(model.vocabulary * model.hidden_size * size_of(DType::float32)));
   }
 
   [[nodiscard]] double owned_bytes() const {

@@ -137,7 +137,7 @@ Tensor WeightStore::gathered_masters(int unit) {
   const int before = std::exchange(in_fp32_embeddings_[room], unit);
   if (before == unit) return whole;
   Backend& backend = context_.backend;
-  const Delayed delayed(backend, travel_delay());
+  const Delayed delayed(backend, travel_delay(unit));
   if (before >= 0) {  // its rows must have been looked up
     backend.record(masters_passed_, Stream::compute);
     backend.wait(Stream::inbound, masters_passed_);

@@ -118,7 +118,8 @@ const Factors kExpertFactors = {
     {{"--offload_param", "false"}, {"--offload_param", "true"}},
     {{"--gradient_checkpointing", "false"}, {"--gradient_checkpointing", "true", "--activation_offloading"}},
     {{}, {"--wave_tokens", "1"}},
-    {{}, {"--piece_tokens", "20"}, {"--vocabulary_slices", "3"}},
+    {{}, {"--piece_tokens", "20"}},
+    {{}, {"--vocabulary_slices", "3"}},
     {{}, {}},  // with the second, those that share out the experts also share each sequence
     {{"--expert_parallel", "2"}, {"--expert_parallel", "3"}, {"--expert_parallel", "2"}}};  // on 2, 3 and 4 ranks
 
