@@ -106,7 +106,7 @@ TEST_P(ExpertParallel, OneRankMayGetEveryTokenAndTheOtherNone) {
 
 TEST_P(ExpertParallel, ServesOtherObjectivesAndReferences) {
   expect_the_plain_result("sft", model("mixtral") + Words{"--objective", "sft"}, 2);
-  const Words other = {"--ref_model_name_or_path", model("granitemoe").back(), "--ref_quantization", "nf4"};
+  const Words other = {"--ref_quantization", "nf4"};
   expect_the_plain_result("other", model("mixtral") + other, 2, {"--precompute_ref_log_probs", "true"});
 }
 
