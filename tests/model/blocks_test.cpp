@@ -193,7 +193,8 @@ class Harness {
       return step == 0 ? 0 : loss();
     };
     const double step = std::min(0.05, 0.02 / norm);
-    const double measured = (loss_at(step) - loss_at(-step)) / (2 * step);
+    const auto slope_over = [&](double reach) { return (loss_at(reach) - loss_at(-reach)) / (2 * reach); };
+    const double measured = (4 * slope_over(step / 2) - slope_over(step)) / 3;  // Richardson's: the curvature cancels
     loss_at(0);
     constexpr double kLossRounding = 3e-5;
     EXPECT_NEAR(measured, std::inner_product(gradient.begin(), gradient.end(), direction.begin(), 0.0),

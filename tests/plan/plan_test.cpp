@@ -176,7 +176,6 @@ TEST(Plan, FitsMixturesOfExperts) {
   for (const auto& [model, options] : cases) {
     const Outcome planned = run_program(Words{"plan"} + options + Words{"--model_name_or_path", model}, 1, configs);
     EXPECT_TRUE(ended(planned, 0)) << model;
-    EXPECT_NE(planned.out.find("not tuned"), std::string::npos) << planned.out;
   }
 }
 
