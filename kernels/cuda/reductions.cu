@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kLargestTeam) normalize_kernel(Norm norm, Tens
 
 /// With `Trains`, each block also sums the weight's gradient over its runs, into its row of `partials`.
 template <typename T, int Pieces, bool Trains>
-__global__ void __launch_bounds__(kLargestTeam)
+__global__ void __launch_bounds__(kLargestTeam, 1)
     normalize_backward_kernel(Norm norm, unsigned runs, Tensor d_out, Tensor addend, Tensor d_input, float* partials) {
   Floats<kWidth> d_weight[Pieces] = {};
   for (unsigned first = blockIdx.x * blockDim.y; first < runs; first += gridDim.x * blockDim.y) {

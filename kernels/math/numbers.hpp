@@ -103,9 +103,13 @@ DPO_HOST_DEVICE void store(T* to, const Floats<Width>& values) {
 #ifdef __CUDA_ARCH__
   Stored<T, Width> stored;
   for (int i = 0; i < Width; ++i) narrow(stored.at[i], values.at[i]);
-  // One integer where it can be, since nvcc often splits the store of a struct into 4-byte ones.
-  using Whole = std::conditional_t<sizeof stored == 16, __uint128_t, Words<T, Width>>;
-  *reinterpret_cast<Whole*>(to) = same_bits<Whole>(stored);
+  if constexpr (sizeof stored == 16) {
+    // One integer, since nvcc often splits a struct's store. Cast as a whole, it would pass through local memory.
+    const auto halves = same_bits<Stored<std::uint64_t, 2>>(stored);
+    *reinterpret_cast<__uint128_t*>(to) = __uint128_t{halves.at[1]} << 64 | halves.at[0];
+  } else {
+    *reinterpret_cast<Words<T, Width>*>(to) = same_bits<Words<T, Width>>(stored);
+  }
 #else
   for (int i = 0; i < Width; ++i) narrow(to[i], values.at[i]);
 #endif

@@ -185,6 +185,17 @@ TEST(GpuBf16Samples, AreScoredAlike) {
   }
 }
 
+TEST(GpuFp8Samples, RoundTheWeightsOnce) {
+  if (const std::string reason = why_not(Mode::gpu_bf16); !reason.empty()) GTEST_SKIP() << reason;
+  const Words drawing = {
+      "--adapter_name_or_path", "cases/dora-all/adapter", "--fp8", "--prompt", "Why?", "--max_new_tokens", "6"};
+  const Outcome once = run("generate", "models/qwen2", drawing, 1, Mode::gpu_bf16);
+  if (ended(once, 2, "Hopper")) GTEST_SKIP() << once.err;
+  ASSERT_TRUE(ended(once, 0, "weights converted once"));
+  expect_same_samples(once.json_lines(),
+                      samples_of("models/qwen2", drawing + Words{"--offload_param"}, 1, Mode::gpu_bf16));
+}
+
 class Generate : public Runs {
  protected:
   const Words few_ = {"--prompt", "Is it raining?", "Why?", "--max_new_tokens", "10", "--num_samples", "2"};
@@ -221,7 +232,7 @@ TEST_F(Generate, TakesAnAdapterWithItsStopTokens) {
 // Weights that stream from the host are converted anew for each token.
 TEST_F(Generate, ConvertsWeightsOnceWhereTheyStay) {
   const std::pair<std::string, Words> cases[] = {
-      {"llama", {"--adapter_name_or_path", "cases/dora-all/adapter", "--fp8"}},
+      {"qwen2", {"--adapter_name_or_path", "cases/dora-all/adapter", "--load_in_8bit"}},
       {"families/gpt_oss_mxfp4", {}},
       {"families/qwen3_moe", {"--load_in_4bit"}}};
   const Words prompts = {"--dataset_name",   scratch_.write("prompts.jsonl", R"({"prompt_ids": [5, 6, 7]})"),

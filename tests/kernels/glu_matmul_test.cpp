@@ -7,7 +7,7 @@
 namespace dpo::test {
 namespace {
 
-constexpr std::int64_t kTokens = 2381, kMlp = 7432, kSpare = 64;  // no whole tiles, and bands of two heights
+constexpr std::int64_t kTokens = 2637, kMlp = 7432, kSpare = 64;  // no whole tiles, and bands of two heights
 
 struct Case {
   Gate activation;

@@ -191,7 +191,7 @@ TEST_F(Findings, AHealthyRunHasNone) {
 TEST_F(Findings, NameTheRankThatHasAllTheWork) {
   write_pairs("pairs.jsonl", 2, [](int row) { return std::array{polite(row)[0], std::string(300, '7')}; });
   const Running job({"--config", "base.yaml", "--output_dir", "run", "--max_steps", "1000000", "--global_batch_size",
-                     "1", "--use_peft", "--logging_first_step"},
+                     "1", "--use_peft", "--logging_first_step", "--context_parallel", "1"},
                     2, scratch_.path());
   job.await("loss");
   // The finding waits for 2 s to be lost, which takes as many steps as this machine needs.
