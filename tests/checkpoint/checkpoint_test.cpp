@@ -275,13 +275,16 @@ TEST_F(Checkpoints, DiskGrowsWithTheStepsAsThePlanSaysAndOldOnesStillResume) {
 }
 
 TEST_F(Checkpoints, EveryFormatStillResumes) {
-  // Each was written after three steps of this case, the first by two ranks. Never write them again.
-  for (const char* sample : {"tests/formats/checkpoint-3", "tests/formats/version-2/checkpoint-3"}) {
+  // Each was written after three steps of its case: the first by two ranks, and the last by two with three slices of
+  // the vocabulary. Never write them again.
+  for (const auto& [sample, name] : {std::pair("tests/formats/checkpoint-3", "lora-qv"),
+                                     {"tests/formats/version-2/checkpoint-3", "lora-qv"},
+                                     {"tests/formats/version-3/checkpoint-3", "lora-copies-head"}}) {
     fs::remove_all(run_);
     const fs::path stored = source_dir() / sample;
     EXPECT_EQ(read_attribute(stored / "metrics.h5", "format_version"), 1);
-    ASSERT_TRUE(ended(train("lora-qv", {"--resume_from_checkpoint", stored}), 0, "resumed after step 3"));
-    Expectations("lora-qv", Mode::cpu).check_steps(run_);
+    ASSERT_TRUE(ended(train(name, {"--resume_from_checkpoint", stored}), 0, "resumed after step 3"));
+    Expectations(name, Mode::cpu).check_steps(run_);
   }
 }
 
