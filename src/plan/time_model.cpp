@@ -8,8 +8,7 @@
 namespace dpo {
 namespace {
 
-constexpr double kFp8Gain = 1.7;        // with a scale for each row, over bf16
-constexpr double kMixerSlowdown = 2.8;  // of attention's operations, beside those of a large matmul
+constexpr double kFp8Gain = 1.7;  // with a scale for each row, over bf16
 // Both measured on an H100, with about 1,000 rows an expert:
 constexpr double kExpertSlowdown = 1.15;    // likewise of the experts' products
 constexpr double kSm80ExpertRate = 220e12;  // the most that they reach without Hopper's twin
@@ -144,7 +143,7 @@ class Step {
     const double mixing = share_ * work.mixers * (1 + kPieceLoss * cut_) +
                           cut_ * (layout_.context_ranks() - 1) * tokens_ * cost.mixer_operations;
     const double operations = share_ * ((layers - rounded + rounded / kFp8Gain) * work.layers + head * work.head) +
-                              kMixerSlowdown * mixers * mixing;
+                              mixer_slowdown() * mixers * mixing;
     // LoRA's thin matmuls nearly double the passes over activations.
     const double moved = bytes_per_step(cost.values_moved) * (job_.policy.adapter ? 1.8 : 1);
     const double slowdown = hardware_.is_gpu && job_.compute_type == DType::float32 ? 15 : 1;
@@ -156,6 +155,11 @@ class Step {
         of_weights * 5 * tokens_ * cost.linear_values;
     return operations * slowdown / (speed_.matmul * busy_) + (layers * moved + rounding) / speed_.memory +
            beyond_dense(cost, layers, gradients > 1);
+  }
+  /// Of attention's operations, beside those of a large matmul. Fitted on an H100: short sequences fill its tiles
+  /// badly.
+  [[nodiscard]] double mixer_slowdown() const {
+    return hardware_.is_gpu ? 1.25 + 2.5 / (1 + static_cast<double>(workload_.typical_length) / 2000) : 2.8;
   }
   /// What experts add to so many `products`: they are slower, and each round reads all of a rank's experts, after
   /// dequantizing them. If they are trained, it adds to all their gradients too.
