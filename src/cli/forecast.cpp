@@ -6,6 +6,7 @@
 #include "src/data/dataset.hpp"
 #include "src/data/lengths.hpp"
 #include "src/run/run_files.hpp"
+#include "src/train/eval_samples.hpp"
 #include "src/train/machine.hpp"
 
 namespace dpo::cli {
@@ -47,6 +48,13 @@ std::optional<Dataset> known_pairs(const World& world, const Options& options, c
   return effort == Effort::quick ? source.training_or_sample(world) : source.training(world);
 }
 
+/// A plan reads no evaluation set, so its prompts are taken to be as long as any that training may have.
+std::int64_t longest_prompt(const RunSpec& spec, bool knows_all_pairs) {
+  std::int64_t longest = knows_all_pairs ? 1 : spec.workload.longest_tokens - spec.options.max_new_tokens;
+  for (const Example& pair : spec.training) longest = std::max(longest, std::ssize(pair.prefix) + 1);
+  return longest;
+}
+
 }  // namespace
 
 Forecast::Forecast(const Call& call, const Options& options, Effort effort) : spec_(assign(call, options, effort)) {}
@@ -64,6 +72,11 @@ RunSpec Forecast::assign(const Call& call, const Options& options, Effort effort
     longest_ = longest_pairs(options);
   }
   RunSpec spec = RunSpec::make(options, job, {}, pairs_, longest_, hardware);
+  if (samples_in_evaluation(options)) {
+    const std::vector prompts(options.eval_samples, TokenIds(longest_prompt(spec, known && !is_from_sample())));
+    spec = RunSpec::make(options, job, {}, pairs_, longest_, hardware,
+                         eval_sampling_load(spec.options, prompts, pair_count_.value_or(kAssumedPairs)));
+  }
   if (known && !is_from_sample()) return spec;
 
   Workload& workload = spec.workload;

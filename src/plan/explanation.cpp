@@ -6,12 +6,15 @@
 #include <algorithm>
 #include <functional>
 #include <set>
+#include <utility>
 #include <vector>
 
 namespace dpo {
 namespace {
 
 using Words = std::vector<std::string>;
+
+constexpr std::int64_t kShortPiece = 1024;  // tokens
 
 /// Largest first.
 std::string parts_in(const Footprint& footprint, std::initializer_list<Memory> kinds) {
@@ -142,6 +145,19 @@ class Adviser {
     return more ? std::optional(fmt::format("{} with {}", *more, fmt::join(changes, " and "))) : std::nullopt;
   }
 
+  /// The pairs that the router's loss is taken over must fit together.
+  [[nodiscard]] std::optional<std::string> smaller_groups() const {
+    const std::int64_t group = job_.router_loss.group_size;
+    if (group <= 1 || options_.objective != "dpo") return std::nullopt;
+    Job alone = job_;
+    alone.router_loss.group_size = 1;
+    Workload single = workload_;
+    const Extent& all = workload_.largest;
+    single.largest = {all.tokens / group, all.scored / group, all.examples / group, all.completions / group};
+    if (!make_plan(alone, single, hardware_, options_).fits()) return std::nullopt;
+    return "with per_device_train_batch_size: 1, the pairs that the router's loss is taken over";
+  }
+
   [[nodiscard]] std::optional<std::string> smaller_weights() const {
     if ((job_.policy.format != Format::dense && job_.policy.format != Format::fp8) ||
         job_.reference_kind == ReferenceKind::synced)
@@ -206,8 +222,9 @@ std::string describe(const Plan& plan, const Job& job, const Workload& workload,
   const bool only_samples = workload.sampling && !job.trains;
   if (!only_samples)
     choices.push_back(fmt::format("waves of {} x {} tokens", layout.chunks_per_wave, layout.chunk.tokens));
-  if (layout.cutting) choices.emplace_back("longer sequences in pieces");
-  if (layout.context_ranks() > 1) choices.back() += fmt::format(" shared by {} ranks", layout.context_ranks());
+  if (layout.cutting && !only_samples) choices.emplace_back("longer sequences in pieces");
+  if (layout.context_ranks() > 1 && !only_samples)
+    choices.back() += fmt::format(" shared by {} ranks", layout.context_ranks());
   if (job.trains)
     choices.push_back(fmt::format("{} of {} layers recomputed", model.depth() - layout.saving_layers, model.depth()));
   if (layout.layers_in_gradients > 0)
@@ -242,6 +259,12 @@ std::string describe(const Plan& plan, const Job& job, const Workload& workload,
         "global_batch_size, or use fewer ranks unless the model needs their memory.",
         workload.pairs_per_step, idle, hardware.ranks);
   }
+  if (hardware.is_gpu && layout.context_ranks() > 1 && layout.chunk.tokens < kShortPiece && !only_samples) {
+    text += fmt::format(
+        "\nwarning: shared by {} ranks, these pairs go in pieces of {} tokens, too few to keep a GPU busy. "
+        "context_parallel: auto shares only long pairs.",
+        layout.context_ranks(), layout.chunk.tokens);
+  }
   if (const std::int64_t positions = positions_of(model); workload.longest_tokens > positions) {
     text += fmt::format(
         "\nwarning: a sequence has {} tokens, and the model was made for {} (max_position_embeddings). "
@@ -268,10 +291,14 @@ std::string explain_refusal(const Plan& plan, const Job& job, const Workload& wo
   const Adviser adviser(job, workload, hardware, options);
   const std::optional<std::string> more = adviser.more_hardware();
   Words remedies;
-  for (const auto& remedy : {adviser.other_layout(), more ? more : adviser.more_hardware_in_any_layout()}) {
+  for (const auto& remedy :
+       {adviser.other_layout(), adviser.smaller_groups(), more ? more : adviser.more_hardware_in_any_layout()}) {
     if (remedy) remedies.push_back(*remedy);
   }
   if (const auto remedy = remedies.size() < 2 ? adviser.smaller_weights() : std::nullopt) remedies.push_back(*remedy);
+  if (Workload silent = workload; job.trains && std::exchange(silent.sampling, {}) &&
+                                  make_plan(job, silent, hardware, options).fits() && options.eval_samples > 0)
+    remedies.emplace_back("with eval_samples: 0");
   const std::string advice =
       remedies.empty()
           ? fmt::format("No layout fits: give it more memory, or lower {} (the longest sequence has {} tokens)",

@@ -33,8 +33,8 @@ Workload::Workload(const Job& job, std::span<const Example> training, std::span<
   for (const Example& stored : training) {
     const Example pair = job.router_loss.counting(stored);
     total = total + extent_of(pair);
-    Extent& alike = by_octave[static_cast<int>(std::bit_width(static_cast<std::uint64_t>(extent_of(pair).tokens)))];
-    alike = alike + extent_of(pair);
+    Octave& alike = by_octave[static_cast<int>(std::bit_width(static_cast<std::uint64_t>(extent_of(pair).tokens)))];
+    alike = {alike.extent + extent_of(pair), alike.work + work_of(pair, cost).total()};
     work += work_of(pair, cost);
     reference_work += work_of(pair, reference_cost);
     lengths += static_cast<double>(extent_of(pair).tokens) * static_cast<double>(longest_sequence(pair));
@@ -52,7 +52,8 @@ Workload::Workload(const Job& job, std::span<const Example> training, std::span<
 
 Extent Workload::longer_than(std::int64_t tokens) const {
   Extent sum;
-  for (const auto& [octave, part] : by_octave) {
+  for (const auto& [width, octave] : by_octave) {
+    const Extent& part = octave.extent;
     if (part.tokens * largest.examples > tokens * part.examples) sum = sum + part;
   }
   return sum;

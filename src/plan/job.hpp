@@ -100,6 +100,11 @@ struct Job {
 
 /// What a plan must know of the data.
 struct Workload {
+  struct Octave {
+    Extent extent;
+    double work = 0;
+  };
+
   /// `group_size` pairs stay together.
   Workload(const Job& job, std::span<const Example> training, std::span<const Example> evaluation,
            std::int64_t group_size);
@@ -108,13 +113,13 @@ struct Workload {
   [[nodiscard]] Extent longer_than(std::int64_t tokens) const;
 
   ModelCost cost, reference_cost;
-  Extent total;                      ///< of the training pairs
-  std::map<int, Extent> by_octave;   ///< its parts, by the bit width of an example's tokens
-  ForwardWork work, reference_work;  ///< likewise
-  Extent largest;                    ///< what any group fits in
-  std::int64_t longest = 1;          ///< rows of a sequence
-  std::int64_t longest_tokens = 2;   ///< with a last one that is not fed
-  std::int64_t typical_length = 1;   ///< of the sequence that a token is in
+  Extent total;                                     ///< of the training pairs
+  ForwardWork work, reference_work;                 ///< likewise
+  std::map<int, Octave, std::greater<>> by_octave;  ///< their parts, by the bit width of an example's tokens
+  Extent largest;                                   ///< what any group fits in
+  std::int64_t longest = 1;                         ///< rows of a sequence
+  std::int64_t longest_tokens = 2;                  ///< with a last one that is not fed
+  std::int64_t typical_length = 1;                  ///< of the sequence that a token is in
   std::int64_t pairs_per_step = 1;
   std::int64_t pairs_held = 0;  ///< for training and evaluation; where `total` is of a sample, of all the data
   double visits = 1;            ///< how often training sees a pair

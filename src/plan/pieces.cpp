@@ -13,7 +13,8 @@ std::vector<int> rank_counts(const Workload& workload, const Hardware& hardware,
                              const ChunkSizes& sizes, bool is_short) {
   if (options.context_parallel) return {static_cast<int>(*options.context_parallel)};
   std::vector<int> counts = {1};
-  if (!is_short && hardware.ranks <= workload.pairs_per_step) return counts;
+  const bool has_long_pair = workload.largest.tokens > sizes.most_steps * sizes.step;
+  if (!is_short && !has_long_pair && hardware.ranks <= workload.pairs_per_step) return counts;
   for (int ranks = 2; ranks <= hardware.ranks && ranks * sizes.step <= workload.largest.tokens; ++ranks) {
     if (hardware.ranks % ranks == 0) counts.push_back(ranks);
   }
@@ -49,10 +50,10 @@ std::vector<Cutting> cuttings(const Workload& workload, const Hardware& hardware
 void check_context_parallel(const Hardware& hardware, const LayoutOptions& options) {
   const std::int64_t ranks = options.context_parallel.value_or(1);
   if (hardware.ranks % ranks == 0) return;
-  throw InputError(fmt::format(
-      "context_parallel: {} does not divide the number of ranks, which is {}. Start a multiple of {}, or set "
-      "context_parallel: auto.",
-      ranks, hardware.ranks, ranks));
+  throw InputError(
+      fmt::format("context_parallel: {} does not divide the number of ranks, which is {}. Set a count that does, or "
+                  "context_parallel: auto.",
+                  ranks, hardware.ranks));
 }
 
 }  // namespace dpo

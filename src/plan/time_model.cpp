@@ -58,6 +58,7 @@ class Step {
     const double pairs =
         cut_ * of_group / members + (1 - cut_) * static_cast<double>(ceil_div(workload.pairs_per_step, hardware.ranks));
     share_ = pairs / static_cast<double>(workload.total.examples);
+    if (hardware.ranks > 1) share_ *= waiting_for_long_pairs();
     tokens_ = share_ * static_cast<double>(workload.total.tokens);
     const double filled = 1.03 * tokens_ / static_cast<double>(layout.chunk.tokens);
     const double whole_chunks = std::ceil((1 - cut_) * filled);
@@ -134,6 +135,21 @@ class Step {
   }
 
  private:
+  /// A pair that is more than a rank's mean share holds up the whole step that it is in.
+  [[nodiscard]] double waiting_for_long_pairs() const {
+    double slowdown = 0, other_steps = 1;
+    for (const auto& [width, octave] : workload_.by_octave) {
+      const Extent& pairs = octave.extent;
+      const int members = pairs.tokens > layout_.chunk.tokens * pairs.examples ? layout_.context_ranks() : 1;
+      const double shares =
+          octave.work / static_cast<double>(pairs.examples * members) / (share_ * workload_.work.total());
+      const double steps = other_steps * std::min(1.0, static_cast<double>(pairs.examples * workload_.pairs_per_step) /
+                                                           static_cast<double>(workload_.total.examples));
+      slowdown += steps * std::max(1.0, shares);
+      other_steps -= steps;
+    }
+    return slowdown + other_steps;
+  }
   /// So many times the forward work of a model's linear layers, of its mixers and of its head. Of the first, so many
   /// give `gradients`.
   [[nodiscard]] double pass(const ModelCost& cost, const ForwardWork& work, double layers, double mixers, double head,

@@ -23,22 +23,34 @@ std::string prompt_text(const std::string& row, const std::string& decoded) {
 
 }  // namespace
 
+bool samples_in_evaluation(const Options& options) {
+  return options.eval_samples > 0 && has_evaluation_set(options) && !is_reward(options);
+}
+
+SamplingLoad eval_sampling_load(const Options& options, std::span<const TokenIds> prompts,
+                                std::int64_t training_pairs) {
+  SamplingOptions one_each = options;
+  one_each.num_samples = 1;
+  // The policy starts as any reference that is not named, so that one need not stay in memory for this.
+  SamplingLoad load(prompts, one_each, uses_reference(options) && !options.ref_model_name_or_path.empty());
+  const Schedule schedule(options, training_pairs);
+  double evaluations = 0;
+  for (std::int64_t step = 1; step <= schedule.total_steps(); ++step) evaluations += schedule.evaluates_after(step);
+  load.times_per_step = evaluations / static_cast<double>(schedule.total_steps());
+  return load;
+}
+
 EvalSamples::EvalSamples(const World& world, PreparedRun& run) : world_(world), run_(run) {
   Options options = run.spec().options;
-  if (options.eval_samples == 0 || !has_evaluation_set(options) || is_reward(options)) return;
+  if (!samples_in_evaluation(options)) return;
   options.prompt.clear();
   prompts_ = read_prompts(world, options, run.tokenizer(), run.tokenizer_folder(),
                           run.spec().job.policy.architecture.vocabulary)
                  .distinct(options.eval_samples);
   settings_ = run.sampling_settings();
   settings_.options.num_samples = 1;
-  // The policy starts as any reference that is not named, so that one need not stay in memory for this.
-  has_other_reference_ = uses_reference(options) && !options.ref_model_name_or_path.empty();
-  SamplingLoad load(prompts_.ids, settings_.options, has_other_reference_);
-  const Schedule schedule(options, std::ssize(run.spec().training));
-  double evaluations = 0;
-  for (std::int64_t step = 1; step <= schedule.total_steps(); ++step) evaluations += schedule.evaluates_after(step);
-  load.times_per_step = evaluations / static_cast<double>(schedule.total_steps());
+  const SamplingLoad load = eval_sampling_load(options, prompts_.ids, std::ssize(run.spec().training));
+  has_other_reference_ = load.with_reference;
   run.plan_sampling(load);
 }
 

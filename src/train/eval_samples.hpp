@@ -8,6 +8,9 @@
 
 namespace dpo {
 
+bool samples_in_evaluation(const Options& options);
+SamplingLoad eval_sampling_load(const Options& options, std::span<const TokenIds> prompts, std::int64_t training_pairs);
+
 /// What a run's model says to `eval_samples` fixed prompts, at each evaluation. Without that option nothing is sampled.
 /// All ranks keep the log.
 class EvalSamples {

@@ -149,6 +149,28 @@ TEST_F(Estimate, ALongPairGoesInPiecesOrOnSeveralRanks) {
   EXPECT_TRUE(ended(plan(folder, pair + Words{"--context_parallel", "3"}), 2, "context_parallel: auto"));
 }
 
+TEST_F(Estimate, OneLongPairAmongShortOnesIsShared) {
+  std::string lengths = "prompt,chosen,rejected\n30000,500,500\n";
+  for (int pair = 1; pair < 64; ++pair) lengths += "300,300,300\n";
+  const Words mixed = {
+      "--lengths", scratch_.write("mixed.csv", lengths), "--max_length", "32768", "--global_batch_size", "64"};
+  const std::string folder = model("policy", {{"sliding_window", nullptr}});
+  EXPECT_NE(plan(folder, mixed).out.find("shared by"), std::string::npos);
+  const auto speed = [&](const Words& more) {
+    return plan(folder, mixed + more + Words{"--json"}).json_lines().at(0).at("tokens_per_s").get<double>();
+  };
+  EXPECT_GT(speed({}), 2 * speed({"--context_parallel", "1"}));
+}
+
+TEST(Plan, CountsTheSamplesOfEvaluation) {
+  const Words sampling = {"--eval_dataset_name", "data/standard.jsonl",
+                          "--eval_strategy",     "epoch",
+                          "--max_new_tokens",    "2000",
+                          "--eval_samples",      "4"};
+  const Outcome planned = run_case("lora-qv", sampling, 1, "plan");
+  EXPECT_NE(planned.out.find("samples 4 at a time"), std::string::npos) << planned.out << planned.err;
+}
+
 TEST(Plan, TakesEveryPublishedModel) {
   const std::filesystem::path configs = public_dir() / "model-configs";
   if (!exists(configs)) GTEST_SKIP() << "needs published configs in " << configs;
