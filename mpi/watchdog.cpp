@@ -234,7 +234,8 @@ class Watchdog::Patrol {
 Watchdog::Watchdog(const World& world)
     : patrol_(std::make_unique<Patrol>(world)), thread_([this](const std::stop_token& stop) { patrol_->run(stop); }) {}
 
-Watchdog::~Watchdog() = default;
+// The last beats are an exchange too, so a rank that is stuck on its way here counts as behind.
+Watchdog::~Watchdog() { count_exchange(); }
 
 Watchdog::Timed::Timed(bool is_step) : is_step_(is_step) { timed_since = awake.load(); }
 

@@ -51,6 +51,11 @@ TEST_F(Hangs, ARankThatSleepsWhileShuttingDownIsNamed) {
               Contains(AllOf(HasSubstr("shutting down"), HasSubstr("wait for rank 1 on"))));
 }
 
+TEST_F(Hangs, TheFirstRankIsNamedWhenItSleepsWhileShuttingDown) {
+  EXPECT_THAT(errors_with("STALL_IN=MPI_Type_free", 0),
+              Contains(AllOf(HasSubstr("shutting down"), HasSubstr("wait for rank 0 on"))));
+}
+
 TEST_F(Hangs, AGpuRankThatSleepsBeforeNcclStartsIsNamed) {
   if (const std::string reason = why_not(Mode::gpu_float32); !reason.empty()) GTEST_SKIP() << reason;
   EXPECT_THAT(errors_with("STALL_IN=ncclGetVersion", 1, options_for(Mode::gpu_float32)),
