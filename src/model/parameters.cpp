@@ -22,7 +22,7 @@ void add_modules(const std::vector<Module>& modules, const std::string& prefix, 
       if (modules[index].has_bias) bias.pieces.push_back({module_name(piece.name) + ".bias", piece.rows});
     }
     std::vector<Parameter>& unit = units[first_unit + weight.lane];
-    unit.push_back(weight);
+    unit.push_back(std::move(weight));
     if (modules[index].has_bias) unit.push_back(bias);
   }
 }

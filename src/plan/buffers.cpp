@@ -15,9 +15,9 @@ std::int64_t experts_rank_of(const ModelSpec& model) { return model.adapter ? mo
 ParameterList stored_list(const ModelSpec& model, DType type, bool is_trained, std::int64_t slices) {
   const bool is_replaced = model.merged && model.merged->settings.saves_embedding(model.architecture);
   const bool would_round = type == DType::bfloat16 && (model.source_type != type || is_replaced);
-  const ParameterList list = list_parameters(model.architecture, model.format);
-  return in_vocabulary_slices(
-      model.architecture, would_round && !is_trained ? with_fp32_embedding(model.architecture, list) : list, slices);
+  ParameterList list = list_parameters(model.architecture, model.format);
+  if (would_round && !is_trained) list = with_fp32_embedding(model.architecture, std::move(list));
+  return in_vocabulary_slices(model.architecture, std::move(list), slices);
 }
 
 ModelLayout adapter_layout(const ModelSpec& model, DType type, bool is_trained, std::int64_t slices) {
@@ -92,8 +92,8 @@ JobUnits::JobUnits(const Job& job, std::int64_t slices)
   }
   if (job.trains) {
     const Architecture& model = job.policy.architecture;
-    const ParameterList list = job.trains_all() ? list_parameters(model) : list_parameters(model, *job.policy.adapter);
-    trained_floats.emplace(in_vocabulary_slices(model, list, slices), DType::float32);
+    ParameterList list = job.trains_all() ? list_parameters(model) : list_parameters(model, *job.policy.adapter);
+    trained_floats.emplace(in_vocabulary_slices(model, std::move(list), slices), DType::float32);
   }
 }
 

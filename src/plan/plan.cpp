@@ -68,34 +68,20 @@ class Search {
   }
 
   [[nodiscard]] Phase best_with(const std::vector<Chunking>& allowed, std::optional<Phase> chosen = {}) const {
-    std::vector<Layout> layouts;
-    for (const Layout& placed : placements()) {
+    for (Layout layout : placements()) {
+      layout.attention = asked_attention(options_);
+      layout.expert_parallel = job_.expert_parallel;
+      layout.vocabulary_slices = slices_;
       for (const auto& [size, cutting] : allowed) {
+        layout.chunk = size;
+        layout.cutting = cutting;
         for (const std::int64_t count : wave_lengths(size, cutting)) {
-          layouts.push_back(placed);
-          layouts.back().attention = asked_attention(options_);
-          layouts.back().expert_parallel = job_.expert_parallel;
-          layouts.back().vocabulary_slices = slices_;
-          layouts.back().chunk = size;
-          layouts.back().cutting = cutting;
-          layouts.back().chunks_per_wave = count;
-          if (most_saving() > 0) layouts.emplace_back(Layout(layouts.back())).recomputes_selectively = true;
+          layout.chunks_per_wave = count;
+          bool may_fit = false;
+          for (const Layout& variant : variants(layout)) may_fit |= challenge(chosen, variant);
+          if (!may_fit) break;  // a longer wave needs more
         }
       }
-    }
-    if (workload_.sampling) layouts = with_samples(layouts);
-    for (const Layout& layout : layouts) {
-      // Simpler layouts come first, and another must be clearly faster. Timing is cheaper than sizing.
-      const auto could_win = [&](double seconds) {
-        if (!chosen || !chosen->fits) return true;
-        return is_clearly_faster(chosen->layout.vocabulary_slices < slices_ ? kSlicesHandicap * seconds : seconds,
-                                 *chosen);
-      };
-      if (!could_win(
-              step_seconds(job_, units_, saving(layout, job_.policy.architecture.depth()), workload_, hardware_)))
-        continue;
-      const Phase phase = saving_what_fits(layout);
-      if (phase.fits ? could_win(phase.step_seconds) : !chosen || excess(phase) < excess(*chosen)) chosen = phase;
     }
     return *chosen;
   }
@@ -134,7 +120,26 @@ class Search {
     return layouts;
   }
 
-  [[nodiscard]] std::vector<Layout> with_samples(const std::vector<Layout>& layouts) const {
+  /// Puts `layout` in the place of `chosen` if it is better. False if it was found not to fit.
+  bool challenge(std::optional<Phase>& chosen, const Layout& layout) const {
+    // Simpler layouts come first, and another must be clearly faster. Timing is cheaper than sizing.
+    const auto could_win = [&](double seconds) {
+      if (!chosen || !chosen->fits) return true;
+      return is_clearly_faster(chosen->layout.vocabulary_slices < slices_ ? kSlicesHandicap * seconds : seconds,
+                               *chosen);
+    };
+    if (!could_win(step_seconds(job_, units_, saving(layout, job_.policy.architecture.depth()), workload_, hardware_)))
+      return true;
+    const Phase phase = saving_what_fits(layout);
+    if (phase.fits ? could_win(phase.step_seconds) : !chosen || excess(phase) < excess(*chosen)) chosen = phase;
+    return phase.fits;
+  }
+
+  /// The ways to recompute and to sample in those `waves`.
+  [[nodiscard]] std::vector<Layout> variants(const Layout& waves) const {
+    std::vector<Layout> layouts = {waves};
+    if (most_saving() > 0) layouts.emplace_back(waves).recomputes_selectively = true;
+    if (!workload_.sampling) return layouts;
     const auto counts = sample_counts(*workload_.sampling, units_.layers, job_.compute_type, hardware_);
     std::vector<Layout> all;
     for (const Layout& layout : layouts) {

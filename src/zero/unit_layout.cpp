@@ -28,9 +28,11 @@ void cut_into_parts(UnitLayout& unit) {
   if (stored.is_quantized) unit.experts_bytes = most_experts * expert_values * size_of(stored.matrix.type);
 }
 
-void append(UnitLayout& unit, const Parameter& parameter, DType type, std::int64_t lora_columns) {
+void append(UnitLayout& unit, Parameter added, DType type, std::int64_t lora_columns) {
   const auto is_quantized = [](const Piece& piece) { return piece.format != Format::dense; };
-  StoredParameter stored{parameter, std::ranges::any_of(parameter.pieces, is_quantized)};
+  StoredParameter& stored = unit.parameters.emplace_back(StoredParameter{std::move(added)});
+  const Parameter& parameter = stored.parameter;
+  stored.is_quantized = std::ranges::any_of(parameter.pieces, is_quantized);
   stored.matrix = {nullptr, type, parameter.rows(), parameter.columns, parameter.columns + lora_columns};
   const std::int64_t row_bytes = stored.matrix.stride * size_of(type);
   std::int64_t& matrices_end = stored.is_dequantized() ? unit.dequantized_bytes
@@ -51,7 +53,6 @@ void append(UnitLayout& unit, const Parameter& parameter, DType type, std::int64
   if (!parameter.is_vector()) unit.matrix_bytes = unit.bytes;
   if (parameter.decays()) unit.decaying_bytes = unit.bytes;
   unit.lane = parameter.lane;
-  unit.parameters.push_back(std::move(stored));
   if (parameter.role == Role::experts && parameter.stack.ranks > 1) cut_into_parts(unit);
 }
 
@@ -96,15 +97,15 @@ UnitTensors UnitLayout::tensors_in(std::byte* unit, std::byte* dequantized, int 
   return tensors;
 }
 
-ModelLayout::ModelLayout(const ParameterList& list, DType dense_type, std::int64_t lora_columns, bool trained)
+ModelLayout::ModelLayout(ParameterList list, DType dense_type, std::int64_t lora_columns, bool trained)
     : type(dense_type), is_trained(trained) {
-  for (const auto& parameters : list) {
+  for (auto& parameters : list) {
     UnitLayout& unit = units.emplace_back();
     unit.alignment = kAlignedElements * size_of(type);
-    for (const Parameter& parameter : parameters) {
+    for (Parameter& parameter : parameters) {
       const bool is_fp32 = parameter.is_fp32() || parameter.member == &ModuleTensors::fp32;
-      append(unit, parameter, is_fp32 && !trained ? DType::float32 : type,
-             parameter.role == Role::linear ? lora_columns : 0);
+      const std::int64_t spare_columns = parameter.role == Role::linear ? lora_columns : 0;
+      append(unit, std::move(parameter), is_fp32 && !trained ? DType::float32 : type, spare_columns);
     }
   }
 }

@@ -94,7 +94,7 @@ struct UnitLayout {
 /// float32.
 struct ModelLayout {
   /// Linear weights get `lora_columns` spare rows and columns.
-  ModelLayout(const ParameterList& list, DType dense_type, std::int64_t lora_columns = 0, bool trained = false);
+  ModelLayout(ParameterList list, DType dense_type, std::int64_t lora_columns = 0, bool trained = false);
 
   /// By lane, the largest `size(unit)`.
   template <typename Size>
