@@ -128,10 +128,12 @@ std::vector<std::string> describe_reading(const CommandSpec& command, const Tran
                                                 options.batch_unit == "row" ? example_noun(options) : "packed sequence",
                                                 options.global_batch_size ? "" : " on each rank")};
   if (command.trains && !options.global_batch_size) {
-    lines.push_back(
-        fmt::format("warning: nothing fixes the total batch, so the result depends on the rank count. Set "
-                    "global_batch_size to {} x the GPUs that the recipe was written for.",
-                    share));
+    lines.push_back(fmt::format(
+        "warning: nothing fixes the total batch, so the result depends on the rank count. Set "
+        "global_batch_size to {} x the GPUs that the recipe was written for{}.",
+        share,
+        translation.gpus_per_row > 1 ? fmt::format(" / {}, as so many share each row there", translation.gpus_per_row)
+                                     : ""));
   }
   return lines;
 }

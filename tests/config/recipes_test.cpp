@@ -350,6 +350,19 @@ TEST_F(Recipes, SaysTheDialectTheBatchAndWhatHasNoEffect) {
   EXPECT_EQ(read({c.recipe, "--global_batch_size 8"}).reading.size(), 1);
 }
 
+TEST_F(Recipes, GpusThatShareTheirRowsCountAsOneInTheBatch) {
+  const std::string axolotl = "base_model: m\nrl: dpo\nmicro_batch_size: 3\ncontext_parallel_size: 4\n";
+  const std::string flags = "--dataset_name d --num_processes 16";
+  expect_options({
+      {axolotl, flags, {"global_batch_size: 12", "context_parallel: auto"}},
+      {axolotl + "sequence_parallel_degree: 4", flags, {"global_batch_size: 12"}},
+      {axolotl + "tensor_parallel_size: 2", flags, {"global_batch_size: 6"}},
+      {axolotl, "--dataset_name d --num_processes 1", {"global_batch_size: 3"}},
+      {axolotl, flags + " --global_batch_size 5", {"global_batch_size: 5"}},
+  });
+  expect_in(all_said(read({axolotl, "--dataset_name d"})), {"to 3 x the GPUs that the recipe was written for / 4"});
+}
+
 TEST_F(Recipes, EveryPublicFileIsReadAsItIs) {
   if (!fs::exists(test::public_dir() / "recipes")) GTEST_SKIP() << test::public_dir() << " has no recipes";
   scratch_.write("trl.yaml", kTrl);

@@ -4,7 +4,9 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
+#include <cmath>
 #include <filesystem>
 
 #include "src/config/recipes/shared_steps.hpp"
@@ -247,6 +249,23 @@ void refuse_launcher_file(const Clues& clues) {
   }
 }
 
+std::int64_t gpus_per_row(const Recipe& recipe) {
+  constexpr double kMostGpus = 1 << 20;
+  std::int64_t gpus = 1;
+  for (const KeyList synonyms :
+       {"context_parallel_degree context_parallel_size cp_degree cp_size sequence_parallel_degree "
+        "sequence_parallel_size",
+        "deepspeed_autotp_size tensor_model_parallel_size tensor_parallel_degree tensor_parallel_size tp_size"}) {
+    double ways = 1;
+    for (const std::string_view key : names_in(synonyms)) {
+      const std::optional<Setting> given = recipe.find(key);
+      if (given && given->items.size() == 1) ways = std::max(ways, as_number(given->items[0]).value_or(1));
+    }
+    gpus *= static_cast<std::int64_t>(std::min(ways, kMostGpus));
+  }
+  return gpus;
+}
+
 void read_launcher_files(Recipe& recipe, bool clips_at_one) {
   std::optional<Setting> processes = recipe.take("num_processes");
   if (const auto file = recipe.take("accelerate_config")) {
@@ -257,7 +276,8 @@ void read_launcher_files(Recipe& recipe, bool clips_at_one) {
   if (!processes || recipe.find("global_batch_size")) return;
   const Options options = recipe.with("per_device_train_batch_size gradient_accumulation_steps");
   const auto share = static_cast<double>(options.per_device_train_batch_size * options.gradient_accumulation_steps);
-  recipe.set("global_batch_size", {fmt::format("{}", number_in(*processes) * share)}, *processes);
+  const double shares = std::ceil(number_in(*processes) / static_cast<double>(recipe.gpus_per_row));
+  recipe.set("global_batch_size", {fmt::format("{}", shares * share)}, *processes);
 }
 
 }  // namespace dpo

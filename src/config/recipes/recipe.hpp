@@ -87,7 +87,8 @@ class Recipe {
   void finish(const Recipe& inner, KeyList inert, std::string_view tool);
 
   Faults& faults;
-  std::string version;  ///< the tool and the version whose keys and defaults are taken
+  std::string version;            ///< the tool and the version whose keys and defaults are taken
+  std::int64_t gpus_per_row = 1;  ///< that take the same rows there, and so count as one in the total batch
   std::vector<std::string> ignored;
   std::vector<std::string> notes;
   std::vector<std::string> translation;  ///< for run.yaml

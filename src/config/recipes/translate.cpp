@@ -99,6 +99,7 @@ void rewrite(Recipe& recipe, const Dialect& dialect) {
   if (dialect.null_is_absent) recipe.drop_nulls_of_file();
   settle_objective(recipe, dialect);
   rename_keys(recipe, dialect);
+  recipe.gpus_per_row = gpus_per_row(recipe);
   if (&dialect != &trl()) apply(recipe, dialect);
   apply(recipe, trl());
   recipe.faults.attempt([&] { read_launcher_files(recipe, dialect.clips_at_one); });
@@ -191,7 +192,8 @@ Translation translate(Options defaults, std::vector<Setting> settings) {
   const Dialect& dialect = dialect_of(recipe);
   rewrite(recipe, dialect);
   refuse_left_overs(recipe, dialect, settings);
-  Translation translation{apply_settings(std::move(defaults), recipe.settings(), faults), recipe.version, recipe.notes};
+  Translation translation{apply_settings(std::move(defaults), recipe.settings(), faults), recipe.version, recipe.notes,
+                          recipe.gpus_per_row};
   faults.raise(&dialect == &trl() ? "" : fmt::format("The recipe was read with the keys of {}.", recipe.version));
 
   translation.applied.ignored = recipe.ignored;

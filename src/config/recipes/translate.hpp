@@ -15,6 +15,7 @@ struct Translation {
   Applied applied;
   std::string version;  ///< the tool and the version whose keys and defaults were taken
   std::vector<std::string> notes;
+  std::int64_t gpus_per_row = 1;  ///< see Recipe
 };
 
 /// A file's settings, then the flags, in any tool's dialect, over `defaults`. Throws InputError for a key that would
