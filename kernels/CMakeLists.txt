@@ -6,9 +6,9 @@ target_compile_options(dpo_portable PRIVATE -O3 -fno-math-errno -fno-trapping-ma
 
 if(DPO_HPC_HAS_CUDA)
   add_library(dpo_cuda STATIC cuda/backend.cu cuda/reductions.cu cuda/sampling.cu cuda/fp8.cu cuda/gpus.cpp cuda/matmul.cpp
-    cuda/grouped/matmul.cu $<TARGET_OBJECTS:dpo_hopper>)
+    cuda/thin_products.cu cuda/grouped/matmul.cu $<TARGET_OBJECTS:dpo_hopper>)
   # Hopper's own instructions exist for the target sm_90a alone, so they are built for it whatever the rest is built for.
-  add_library(dpo_hopper OBJECT cuda/attention/hopper.cu cuda/grouped/hopper.cu)
+  add_library(dpo_hopper OBJECT cuda/attention/hopper.cu cuda/grouped/hopper.cu cuda/glu_matmul.cu)
   set_target_properties(dpo_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
   target_compile_options(dpo_hopper PRIVATE --expt-relaxed-constexpr -gencode=arch=compute_90a,code=sm_90a)
   target_link_libraries(dpo_hopper PRIVATE dpo_common)

@@ -65,7 +65,7 @@ class Formulas : public Backend {
       this->template over_runs<Gated::template Backward>("glu_backward", d_out, glu, d_out, d_gate, d_up);
     });
   }
-  // The next four are definitions. A back end may give the same results without the values in between.
+  // The next four are definitions. A GPU's kernels have the same results without the values in between.
   void matmul_glu(const Matmul& product, const Glu& gated, const Tensor& out, bool /*keeps*/) override {
     matmul(product);
     glu(out, gated);

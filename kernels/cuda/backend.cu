@@ -7,10 +7,12 @@
 #include "kernels/cuda/delay_clock.hpp"
 #include "kernels/cuda/deltanet/delta_rule.hpp"
 #include "kernels/cuda/fp8.hpp"
+#include "kernels/cuda/glu_matmul.hpp"
 #include "kernels/cuda/grouped/matmul.hpp"
 #include "kernels/cuda/matmul.hpp"
 #include "kernels/cuda/reductions.hpp"
 #include "kernels/cuda/sampling.hpp"
+#include "kernels/cuda/thin_products.hpp"
 #include "kernels/deltanet_formulas.hpp"
 #include "kernels/formulas.hpp"
 #include "kernels/handle.hpp"
@@ -27,6 +29,7 @@ constexpr std::int64_t kWorkspaceBytes = std::int64_t{32} << 20;  // what cuBLAS
 struct Streams {
   explicit Streams(int gpu_index) : gpu(gpu_index) {
     check(cudaSetDevice(gpu), "choosing the GPU");
+    check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, gpu), "counting multiprocessors");
     int lowest = 0, highest = 0;
     check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "asking for stream priorities");
     for (int index = 0; index < kStreams; ++index) {
@@ -37,7 +40,7 @@ struct Streams {
     }
   }
 
-  int gpu;
+  int gpu, multiprocessors = 0;
   Handle<cudaStream_t, cudaStreamDestroy> owned[kStreams];
   std::array<cudaStream_t, kStreams> streams{};
 };
@@ -60,7 +63,7 @@ class CudaBackend final : private Streams, public Formulas<Launcher> {
         workspace_(allocate(Memory::device, kWorkspaceBytes)),
         reductions_{of(Stream::compute), Tensor::dense(workspace_.get(), DType::uint8, kWorkspaceBytes)},
         matmuls_(of(Stream::compute), reductions_.partials),
-        grouped_(of(Stream::compute), is_hopper_) {}
+        grouped_{of(Stream::compute), multiprocessors, is_hopper_} {}
 
   std::shared_ptr<std::byte> allocate(Memory memory, std::int64_t bytes) override {
     if (memory == Memory::host) return map_host_memory(bytes, nearest_node());
@@ -116,6 +119,23 @@ class CudaBackend final : private Streams, public Formulas<Launcher> {
   void grouped_matmul(const GroupedMatmul& product) override {
     product.left.tensor.type == DType::float32 ? Formulas::grouped_matmul(product) : grouped_.multiply(product);
   }
+  void matmul_glu(const Matmul& product, const Glu& gated, const Tensor& out, bool keeps) override {
+    if (!is_hopper_ || !glu_matmuls_.takes(product)) return Formulas::matmul_glu(product, gated, out, keeps);
+    glu_matmuls_.forward(product, gated, out, keeps);
+  }
+  void matmul_glu_backward(const Matmul& product, const Glu& gated) override {
+    if (!is_hopper_ || !glu_matmuls_.takes(product)) return Formulas::matmul_glu_backward(product, gated);
+    glu_matmuls_.backward(product, gated);
+  }
+  void thin_products(const ThinProducts& products) override {
+    if (!is_thin(products.wide, products.rank())) return Formulas::thin_products(products);
+    cuda::thin_products(products, reductions_.partials, of(Stream::compute));
+  }
+  void add_dropped_product(const Tensor& out, const Tensor& left, const Tensor& right,
+                           const LoraDropout& dropout) override {
+    if (!is_thin(out, left.columns)) return Formulas::add_dropped_product(out, left, right, dropout);
+    cuda::add_dropped_product(out, left, right, dropout.mask, of(Stream::compute));
+  }
   void to_fp8(const Operand& out, const Operand& input, const Fp8Gain& tail) override {
     cuda::to_fp8(out, input, tail, of(Stream::compute));
   }
@@ -129,12 +149,9 @@ class CudaBackend final : private Streams, public Formulas<Launcher> {
   void normalize(const Norm& norm, const Tensor& out) override { reductions_.normalize(norm, out); }
   void normalize_backward(const Norm& norm, const Tensor& d_out, const Tensor& addend, const Tensor& d_input,
                           const Tensor& d_weight) override {
-    if (d_weight) reductions_.add_column_sums(d_weight, d_out, norm);
-    reductions_.normalize_backward(norm, d_out, addend, d_input);
+    reductions_.normalize_backward(norm, d_out, addend, d_input, d_weight);
   }
-  void add_column_sums(const Tensor& sums, const Tensor& input) override {
-    reductions_.add_column_sums(sums, input, {});
-  }
+  void add_column_sums(const Tensor& sums, const Tensor& input) override { reductions_.add_column_sums(sums, input); }
   void sum_squares(double* total, const Tensor& values) override { reductions_.sum_squares(total, values); }
   void score_tokens(const Tensor& scores, const Tensor& logits, float softcap, const Tensor& targets,
                     const Tensor& d_logits, const LogitSlice& slice) override {
@@ -156,6 +173,7 @@ class CudaBackend final : private Streams, public Formulas<Launcher> {
   Reductions reductions_;
   Matmuls matmuls_;
   GroupedMatmuls grouped_;
+  GluMatmuls glu_matmuls_{of(Stream::compute), multiprocessors};
   DelayClock delay_clock_{of(Stream::compute)};
   std::deque<Handle<cudaEvent_t, cudaEventDestroy>> events_;
 };

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 
 #include "kernels/cuda/check.hpp"
 #include "kernels/cuda/reductions.hpp"
@@ -15,102 +16,153 @@ using math::store;
 constexpr int kWidth = 8;
 constexpr int kThreads = 256;
 
-/// The run of a Norm that this thread's team works on.
-template <int Team>
-struct Run {
-  std::int64_t row, index, first;
-  int lane, width;
+// A team of threads, blockDim.x, holds one run of a Norm in registers, in so many `Pieces` of kWidth each.
 
-  __device__ explicit Run(const Norm& norm) : lane(threadIdx.x % Team), width(norm.weight.rows) {
+constexpr int kLargestTeam = 768;  // which leaves a thread 80 registers
+
+/// As across(), for a team that is a power of two within a warp, or whole warps.
+__device__ float across_team(float value) {
+  for (unsigned distance = min(blockDim.x, kWarp) / 2; distance > 0; distance /= 2)
+    value += __shfl_xor_sync(0xFFFFFFFFU, value, distance);
+  if (blockDim.x <= kWarp) return value;
+  __shared__ float by_warp[kLargestTeam / kWarp];
+  float* own = by_warp + threadIdx.y * (blockDim.x / kWarp);
+  __syncthreads();  // an earlier call may still be reading
+  if (threadIdx.x % kWarp == 0) own[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  value = 0;
+  for (unsigned warp = 0; warp < blockDim.x / kWarp; ++warp) value += own[warp];
+  return value;
+}
+
+/// The run that this thread's team works on, when its block has those from `first` on.
+struct Run {
+  unsigned row, index, width;
+  bool exists;
+
+  __device__ Run(const Norm& norm, unsigned first) : width(norm.weight.rows) {
     const unsigned runs = static_cast<unsigned>(norm.input.columns) / width;
-    const unsigned team = blockIdx.x * (kThreads / Team) + threadIdx.x / Team;
-    row = team / runs;
-    index = team % runs;
-    first = index * width;
+    row = (first + threadIdx.y) / runs;
+    index = (first + threadIdx.y) % runs;
+    exists = row < norm.input.rows;
+  }
+  static __device__ unsigned start_of(int piece) { return (piece * blockDim.x + threadIdx.x) * kWidth; }
+  [[nodiscard]] __device__ bool has(int piece) const { return exists && start_of(piece) < width; }
+  template <typename T>
+  [[nodiscard]] __device__ T* at(const Tensor& tensor, int piece) const {
+    return tensor.row<T>(row) + index * width + start_of(piece);
+  }
+  /// Zeros where there is nothing.
+  template <typename T>
+  [[nodiscard]] __device__ math::Packed<T, kWidth> read(const Tensor& tensor, int piece) const {
+    return tensor && has(piece) ? math::Packed<T, kWidth>::from(at<T>(tensor, piece)) : math::Packed<T, kWidth>{};
   }
 };
 
-// Both norm kernels read their row twice; the second time it comes from L1.
-template <typename T, int Team>
-__global__ void __launch_bounds__(kThreads) normalize_kernel(Norm norm, Tensor out) {
-  const Run<Team> run(norm);
-  if (run.row >= out.rows) return;
-  const T* input = norm.input.row<T>(run.row) + run.first;
+__device__ Floats<kWidth> gains_of(const Norm& norm, int piece) {
+  auto gains = load<kWidth>(norm.weight.row<float>() + Run::start_of(piece));
+  for (float& gain : gains.at) gain += norm.weight_offset;
+  return gains;
+}
+
+template <typename T, int Pieces>
+__global__ void __launch_bounds__(kLargestTeam) normalize_kernel(Norm norm, Tensor out) {
+  const Run run(norm, blockIdx.x * blockDim.y);
+  math::Packed<T, kWidth> input[Pieces];
+  for (int piece = 0; piece < Pieces; ++piece) input[piece] = run.read<T>(norm.input, piece);
   float squares = 0;
-#pragma unroll 2
-  for (int at = run.lane * kWidth; at < run.width; at += Team * kWidth) {
-    for (const float value : load<kWidth>(input + at).at) squares += value * value;
+  for (const auto& piece : input) {
+    for (const float value : piece.floats().at) squares += value * value;
   }
-  const float inverse = 1 / sqrtf(across<Team>(squares) / run.width + norm.epsilon);
-  if (run.lane == 0) norm.inverse_rms.row<float>(run.row)[run.index] = inverse;
-  for (int at = run.lane * kWidth; at < run.width; at += Team * kWidth) {
-    auto values = load<kWidth>(input + at);
-    const auto weight = load<kWidth>(norm.weight.row<float>() + at);
-    for (int i = 0; i < kWidth; ++i) values.at[i] *= inverse * (weight.at[i] + norm.weight_offset);
-    store(out.row<T>(run.row) + run.first + at, values);
-  }
-}
-
-template <typename T, int Team>
-__global__ void __launch_bounds__(kThreads)
-    normalize_backward_kernel(Norm norm, Tensor d_out, Tensor addend, Tensor d_input) {
-  const Run<Team> run(norm);
-  if (run.row >= d_out.rows) return;
-  const T* input = norm.input.row<T>(run.row) + run.first;
-  const T* slopes = d_out.row<T>(run.row) + run.first;
-  float along = 0;
-#pragma unroll 2
-  for (int at = run.lane * kWidth; at < run.width; at += Team * kWidth) {
-    const auto values = load<kWidth>(input + at);
-    const auto slope = load<kWidth>(slopes + at);
-    const auto weight = load<kWidth>(norm.weight.row<float>() + at);
-    for (int i = 0; i < kWidth; ++i) along += slope.at[i] * (weight.at[i] + norm.weight_offset) * values.at[i];
-  }
-  const float inverse = norm.inverse_rms.row<float>(run.row)[run.index];
-  along = across<Team>(along) * inverse * inverse / run.width;
-  for (int at = run.lane * kWidth; at < run.width; at += Team * kWidth) {
-    auto sum = addend.data ? load<kWidth>(addend.row<T>(run.row) + run.first + at) : Floats<kWidth>{};
-    const auto values = load<kWidth>(input + at);
-    const auto slope = load<kWidth>(slopes + at);
-    const auto weight = load<kWidth>(norm.weight.row<float>() + at);
-    for (int i = 0; i < kWidth; ++i)
-      sum.at[i] += inverse * (slope.at[i] * (weight.at[i] + norm.weight_offset) - along * values.at[i]);
-    store(d_input.row<T>(run.row) + run.first + at, sum);
+  const float inverse = 1 / sqrtf(across_team(squares) / run.width + norm.epsilon);
+  if (run.exists && threadIdx.x == 0) norm.inverse_rms.row<float>(run.row)[run.index] = inverse;
+#pragma unroll
+  for (int piece = 0; piece < Pieces; ++piece) {
+    if (!run.has(piece)) return;
+    auto values = input[piece].floats();
+    const auto gains = gains_of(norm, piece);
+    for (int i = 0; i < kWidth; ++i) values.at[i] *= inverse * gains.at[i];
+    store(run.at<T>(out, piece), values);
   }
 }
 
-/// Calls launch(element type, team size, blocks): a warp for each short run, a block for each long one.
+/// With `Trains`, each block also sums the weight's gradient over its runs, into its row of `partials`.
+template <typename T, int Pieces, bool Trains>
+__global__ void __launch_bounds__(kLargestTeam, 1)
+    normalize_backward_kernel(Norm norm, unsigned runs, Tensor d_out, Tensor addend, Tensor d_input, float* partials) {
+  Floats<kWidth> d_weight[Pieces] = {};
+  for (unsigned first = blockIdx.x * blockDim.y; first < runs; first += gridDim.x * blockDim.y) {
+    const Run run(norm, first);
+    math::Packed<T, kWidth> input[Pieces], slopes[Pieces], added[Pieces];
+#pragma unroll
+    for (int piece = 0; piece < Pieces; ++piece) {
+      input[piece] = run.read<T>(norm.input, piece);
+      slopes[piece] = run.read<T>(d_out, piece);
+      added[piece] = run.read<T>(addend, piece);
+    }
+    const float inverse = run.exists ? norm.inverse_rms.row<float>(run.row)[run.index] : 0;
+    float along = 0;
+#pragma unroll
+    for (int piece = 0; piece < Pieces; ++piece) {
+      if (!run.has(piece)) continue;
+      const auto values = input[piece].floats(), slope = slopes[piece].floats(), gains = gains_of(norm, piece);
+      for (int i = 0; i < kWidth; ++i) {
+        along += slope.at[i] * values.at[i] * gains.at[i];
+        if (Trains) d_weight[piece].at[i] += slope.at[i] * values.at[i] * inverse;
+      }
+    }
+    along = across_team(along) * inverse * inverse / run.width;
+#pragma unroll
+    for (int piece = 0; piece < Pieces; ++piece) {
+      if (!run.has(piece)) continue;
+      const auto values = input[piece].floats(), slope = slopes[piece].floats(), gains = gains_of(norm, piece);
+      auto sum = added[piece].floats();
+      for (int i = 0; i < kWidth; ++i) sum.at[i] += inverse * (slope.at[i] * gains.at[i] - along * values.at[i]);
+      store(run.at<T>(d_input, piece), sum);
+    }
+  }
+  if constexpr (Trains) {
+    __shared__ Floats<kWidth> by_thread[kLargestTeam];
+#pragma unroll
+    for (int piece = 0; piece < Pieces; ++piece) {
+      __syncthreads();
+      by_thread[threadIdx.y * blockDim.x + threadIdx.x] = d_weight[piece];
+      __syncthreads();
+      if (threadIdx.y > 0 || Run::start_of(piece) >= norm.weight.rows) continue;
+      for (unsigned team = 1; team < blockDim.y; ++team) {
+        for (int i = 0; i < kWidth; ++i) d_weight[piece].at[i] += by_thread[team * blockDim.x + threadIdx.x].at[i];
+      }
+      store(partials + blockIdx.x * norm.weight.rows + Run::start_of(piece), d_weight[piece]);
+    }
+  }
+}
+
+/// Calls launch(element type, pieces, runs, the threads of a block).
 template <typename Launch>
 void over_runs(const Norm& norm, const char* label, const Launch& launch) {
-  const std::int64_t runs = norm.input.rows * (norm.input.columns / norm.weight.rows);
+  const std::int64_t width = norm.weight.rows, runs = norm.input.rows * (norm.input.columns / width);
   if (runs == 0) return;
-  math::with_compute_type(norm.input.type, [&](auto element) {
-    if (norm.weight.rows <= 1024) {
-      launch(element, std::integral_constant<int, kWarp>{}, ceil_div(runs, kThreads / kWarp));
-    } else {
-      launch(element, std::integral_constant<int, kThreads>{}, runs);
-    }
-  });
+  const auto in = [&](auto pieces) {
+    const std::uint64_t needed = ceil_div(width, pieces * kWidth);
+    const unsigned team = needed < kWarp ? std::bit_ceil(needed) : round_up(needed, kWarp);
+    math::with_compute_type(norm.input.type, [&](auto element) {
+      launch(element, pieces, runs, dim3(team, std::max(1U, kThreads / team)));
+    });
+  };
+  width <= 2 * kWidth* kLargestTeam ? in(std::integral_constant<int, 2>{}) : in(std::integral_constant<int, 6>{});
   check(cudaGetLastError(), label);
 }
 
 /// partials [gridDim.y, columns]: each adds up every gridDim.y-th row.
 template <typename T>
-__global__ void partial_column_sums_kernel(float* partials, Tensor input, Norm norm) {
+__global__ void partial_column_sums_kernel(float* partials, Tensor input) {
   const int column = (blockIdx.x * blockDim.x + threadIdx.x) * kWidth;
   if (column >= input.columns) return;
-  const int run = norm.input.data ? column / static_cast<int>(norm.weight.rows) : 0;
   Floats<kWidth> sum{};
 #pragma unroll 4
   for (std::int64_t row = blockIdx.y; row < input.rows; row += gridDim.y) {
     const auto values = load<kWidth>(input.row<T>(row) + column);
-    if (norm.input.data) {
-      const auto factors = load<kWidth>(norm.input.row<T>(row) + column);
-      const float inverse = norm.inverse_rms.row<float>(row)[run];
-      for (int i = 0; i < kWidth; ++i) sum.at[i] += values.at[i] * factors.at[i] * inverse;
-    } else {
-      for (int i = 0; i < kWidth; ++i) sum.at[i] += values.at[i];
-    }
+    for (int i = 0; i < kWidth; ++i) sum.at[i] += values.at[i];
   }
   store(partials + blockIdx.y * input.columns + column, sum);
 }
@@ -211,30 +263,39 @@ __global__ void __launch_bounds__(kSoftmaxThreads)
 }  // namespace
 
 void Reductions::normalize(const Norm& norm, const Tensor& out) const {
-  over_runs(norm, "normalize", [&](auto element, auto team, std::int64_t blocks) {
-    normalize_kernel<decltype(element), decltype(team)::value><<<blocks, kThreads, 0, stream>>>(norm, out);
+  over_runs(norm, "normalize", [&]<typename T, typename Pieces>(T, Pieces, std::int64_t runs, dim3 threads) {
+    normalize_kernel<T, Pieces::value><<<ceil_div(runs, threads.y), threads, 0, stream>>>(norm, out);
   });
 }
 
-void Reductions::normalize_backward(const Norm& norm, const Tensor& d_out, const Tensor& addend,
-                                    const Tensor& d_input) const {
-  over_runs(norm, "normalize_backward", [&](auto element, auto team, std::int64_t blocks) {
-    normalize_backward_kernel<decltype(element), decltype(team)::value>
-        <<<blocks, kThreads, 0, stream>>>(norm, d_out, addend, d_input);
+void Reductions::normalize_backward(const Norm& norm, const Tensor& d_out, const Tensor& addend, const Tensor& d_input,
+                                    const Tensor& d_weight) const {
+  over_runs(norm, "normalize_backward", [&]<typename T, typename Pieces>(T, Pieces, std::int64_t runs, dim3 threads) {
+    // One wave on an H100. On any card, so that sums keep their order.
+    const std::int64_t wave = 132 * (kLargestTeam / (threads.x * threads.y));
+    const std::int64_t blocks = std::min(ceil_div(runs, threads.y), d_weight ? wave : runs);
+    const auto kernel = d_weight ? normalize_backward_kernel<T, Pieces::value, true>
+                                 : normalize_backward_kernel<T, Pieces::value, false>;
+    kernel<<<blocks, threads, 0, stream>>>(norm, runs, d_out, addend, d_input, partials.row<float>());
+    if (d_weight) finish_column_sums(d_weight, blocks);
   });
 }
 
-void Reductions::add_column_sums(const Tensor& sums, const Tensor& input, const Norm& norm) const {
+void Reductions::finish_column_sums(const Tensor& sums, std::int64_t rows) const {
+  finish_column_sums_kernel<<<ceil_div(sums.rows, kWarp), dim3(kWarp, kWarp), 0, stream>>>(
+      sums.row<float>(), partials.row<float>(), rows, sums.rows);
+}
+
+void Reductions::add_column_sums(const Tensor& sums, const Tensor& input) const {
   if (input.rows == 0) return;
   constexpr int kStrip = 128;
   const std::int64_t room = partials.bytes() / size_of(DType::float32) / input.columns;
   const std::int64_t slices = std::min({std::int64_t{256}, input.rows, room});
   const dim3 blocks(ceil_div(input.columns, kStrip * kWidth), slices);
   math::with_compute_type(input.type, [&](auto element) {
-    partial_column_sums_kernel<decltype(element)><<<blocks, kStrip, 0, stream>>>(partials.row<float>(), input, norm);
+    partial_column_sums_kernel<decltype(element)><<<blocks, kStrip, 0, stream>>>(partials.row<float>(), input);
   });
-  finish_column_sums_kernel<<<ceil_div(sums.rows, kWarp), dim3(kWarp, kWarp), 0, stream>>>(
-      sums.row<float>(), partials.row<float>(), slices * (input.columns / sums.rows), sums.rows);
+  finish_column_sums(sums, slices * (input.columns / sums.rows));
   check(cudaGetLastError(), "add_column_sums");
 }
 

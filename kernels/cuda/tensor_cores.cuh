@@ -43,6 +43,15 @@ __device__ __forceinline__ void load_matrices(Pair (&to)[4], std::uint32_t row) 
   }
 }
 
+/// Of an 8 x 8 matrix, as mma() takes it.
+__device__ __forceinline__ Pair transpose(Pair pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+/// Starts to bring a line into L2.
+__device__ __forceinline__ void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 /// Starts a copy of 4 or 16 bytes to shared memory. Unless the source `exists`, it is not read and zeros arrive.
 template <int Bytes>
 __device__ __forceinline__ void start_copy(std::uint32_t to, const void* from, bool exists) {

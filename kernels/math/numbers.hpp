@@ -73,15 +73,29 @@ struct alignas(sizeof(T) * Width < 16 ? sizeof(T) * Width : 16) Stored {
 template <typename T, int Width>
 using Words = std::conditional_t<Width == 1, Stored<T, 1>, Stored<std::uint32_t, sizeof(T) * Width / 4>>;
 
+/// Neighbours that a GPU thread has loaded, and widens later: its next loads need not wait for them.
+template <typename T, int Width>
+struct Packed {
+  Words<T, Width> words;
+
+  static DPO_HOST_DEVICE Packed from(const T* first) { return {*reinterpret_cast<const Words<T, Width>*>(first)}; }
+  [[nodiscard]] DPO_HOST_DEVICE Floats<Width> floats() const {
+    const auto stored = same_bits<Stored<T, Width>>(words);
+    Floats<Width> values;
+    for (int i = 0; i < Width; ++i) values.at[i] = widen(stored.at[i]);
+    return values;
+  }
+};
+
 template <int Width, typename T>
 DPO_HOST_DEVICE Floats<Width> load(const T* from) {
-  Floats<Width> values;
 #ifdef __CUDA_ARCH__
-  const auto stored = same_bits<Stored<T, Width>>(Words<T, Width>(*reinterpret_cast<const Words<T, Width>*>(from)));
-  from = stored.at;
-#endif
+  return Packed<T, Width>::from(from).floats();
+#else
+  Floats<Width> values;
   for (int i = 0; i < Width; ++i) values.at[i] = widen(from[i]);
   return values;
+#endif
 }
 
 template <int Width, typename T>

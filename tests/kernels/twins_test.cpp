@@ -39,15 +39,41 @@ Results products(Workbench& bench) {
   return {y, dx, d_weight, thin, logits};
 }
 
-Results norms(Workbench& bench, std::int64_t width) {
-  const Norm norm{bench.values(kTokens, kWidth, kSpare), bench.random(kFloat, width),
-                  bench.zeros(kFloat, kTokens, kWidth / width), 1e-5F};
-  const Tensor out = bench.values(kTokens, kWidth, kSpare), d_input = bench.values(kTokens, kWidth, kSpare);
-  const Tensor d_weight = bench.random(kFloat, width), sums = bench.random(kFloat, kWidth);
+/// Ranks that start anywhere and take one launch, two, or matmuls; and more rows than are summed at once.
+Results adapter_products(Workbench& bench) {
+  Results results;
+  for (const auto& [tokens, width, rank, probability] : {std::tuple(kTokens, kWidth, 16, 0.05F),
+                                                         {kTokens, 1032, 5, 0},
+                                                         {kTokens, 520, 24, 0.3F},
+                                                         {37, 72, 40, 0.5F},
+                                                         {400'000, 8, 3, 0.1F}}) {
+    const Tensor wide = bench.values(tokens, width, 8), dx = bench.values(tokens, width, 8);
+    const Tensor thin = bench.random(bench.type, tokens, rank + 3, 1, 0.1F).column_range(3, rank);
+    const Tensor a = bench.values(rank, width), t = bench.values(tokens, rank + 2), dt = bench.values(tokens, rank);
+    const Tensor d_a = bench.random(kFloat, rank, width), d_b = bench.random(kFloat, width, rank);
+    const LoraDropout dropout{{integers(bench, tokens, 1, 0, 1 << 30), 5, probability},
+                              bench.zeros(bench.type, tokens, width)};
+    bench.on.thin_products({wide, dropout, t.column_range(1, rank), transposed(a), 2});
+    bench.on.thin_products({.wide = wide, .dropout = dropout, .sums = transposed(d_a), .thin = thin, .gain = 3});
+    bench.on.thin_products({wide, {}, dt, plain(bench.values(width, rank, 3)), 2, plain(d_b), thin});
+    bench.on.add_dropped_product(dx, thin, a, dropout);
+    results.insert(results.end(), {t, d_a, dt, d_b, dx});
+  }
+  return results;
+}
+
+Results norms(Workbench& bench, std::int64_t width, std::int64_t runs) {
+  const std::int64_t columns = runs * width;
+  const Norm norm{bench.values(kTokens, columns, kSpare), bench.random(kFloat, width),
+                  bench.zeros(kFloat, kTokens, runs), 1e-5F};
+  const Tensor out = bench.values(kTokens, columns, kSpare), d_input = bench.values(kTokens, columns, kSpare);
+  const Tensor d_weight = bench.random(kFloat, width), sums = bench.random(kFloat, columns);
   bench.on.normalize(norm, out);
-  bench.on.normalize_backward(norm, bench.values(kTokens, kWidth), d_input, d_input, d_weight);
+  bench.on.normalize_backward(norm, bench.values(kTokens, columns), d_input, d_input, d_weight);
+  const Tensor frozen = bench.values(kTokens, columns);
+  bench.on.normalize_backward(norm, frozen, {}, frozen, {});
   bench.on.add_column_sums(sums, norm.input);
-  return {out, norm.inverse_rms, d_input, d_weight, sums};
+  return {out, norm.inverse_rms, d_input, d_weight, frozen, sums};
 }
 
 Results token_scores(Workbench& bench, std::int64_t vocabulary, float softcap = 0) {
@@ -235,8 +261,12 @@ struct Operation {
 
 const std::vector<Operation> kOperations = {
     {"products", products},
-    {"norms", [](Workbench& bench) { return norms(bench, kWidth); }},
-    {"head_norms", [](Workbench& bench) { return norms(bench, 128); }},
+    {"norms", [](Workbench& bench) { return norms(bench, kWidth, 1); }},
+    {"head_norms", [](Workbench& bench) { return norms(bench, 128, 32); }},
+    {"odd_head_norms", [](Workbench& bench) { return norms(bench, 72, 3); }},
+    {"narrow_norms", [](Workbench& bench) { return norms(bench, 1160, 1); }},
+    {"wide_norms", [](Workbench& bench) { return norms(bench, 16384, 1); }},
+    {"adapter_products", adapter_products},
     {"token_scores", [](Workbench& bench) { return token_scores(bench, kVocabulary); }},
     {"odd_token_scores", [](Workbench& bench) { return token_scores(bench, 563); }},
     {"sliced_token_scores", [](Workbench& bench) { return token_scores_in_slices(bench, 0); }},

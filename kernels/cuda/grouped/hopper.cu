@@ -2,10 +2,7 @@
 // has the copy engine fill a ring of stages, running ahead into the next tile, while two warpgroups multiply 64 rows
 // each.
 
-#include <cudaTypedefs.h>
-
 #include <algorithm>
-#include <stdexcept>
 #include <type_traits>
 
 #include "kernels/cuda/check.hpp"
@@ -13,6 +10,7 @@
 #include "kernels/cuda/grouped/tiles.cuh"
 #include "kernels/cuda/hopper.cuh"
 #include "kernels/cuda/tensor_cores.cuh"
+#include "kernels/cuda/tensor_map.hpp"
 
 namespace dpo::cuda {
 namespace grouped {
@@ -20,8 +18,6 @@ namespace {
 
 using namespace hopper;
 
-constexpr int kLineBytes = 128;
-constexpr int kBox = 64, kBoxBytes = kBox * kLineBytes;  // operands come in squares
 constexpr int kRows = 2 * kBox, kColumns = 4 * kBox;
 constexpr int kWarpgroup = 4 * kWarp, kMultipliers = 2 * kWarpgroup;
 constexpr int kWarpRows = 16, kPieceBytes = kWarpRows * kLineBytes;  // a warp's result leaves a line's width at a time
@@ -240,34 +236,6 @@ __global__ void __launch_bounds__(kMultipliers + kWarpgroup, 1)
     }
     finish_stores_but<0>();
   }
-}
-
-/// It is the driver's, which is not linked, so that the program starts without one.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  void* function = nullptr;
-#if CUDART_VERSION >= 13000
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault), "the driver");
-#else
-  check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault), "the driver");
-#endif
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
-
-/// `tensor` as a stack of so many `matrices`, to be moved in boxes of so many `lines`.
-CUtensorMap map_of(const Tensor& tensor, std::int64_t matrices, cuuint32_t lines = kBox) {
-  static const auto encode = find_encoder();
-  CUtensorMap map{};
-  if (!tensor) return map;
-  const cuuint64_t value_bytes = size_of(tensor.type), rows = tensor.rows / matrices;
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(tensor.columns), rows, static_cast<cuuint64_t>(matrices)};
-  const cuuint64_t strides[] = {tensor.stride * value_bytes, rows * tensor.stride * value_bytes};
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(kLineBytes / value_bytes), lines, 1}, steps[] = {1, 1, 1};
-  const auto type = tensor.type == DType::float32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
-  if (encode(&map, type, 3, tensor.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS)
-    throw std::logic_error("the copy engine cannot take an operand of a grouped matmul");
-  return map;
 }
 
 template <typename Form>

@@ -201,12 +201,6 @@ bool has_aligned_rows(const Tensor& tensor) {
 }  // namespace
 }  // namespace grouped
 
-GroupedMatmuls::GroupedMatmuls(cudaStream_t stream, bool is_hopper) : stream_(stream), is_hopper_(is_hopper) {
-  int gpu = 0;
-  check(cudaGetDevice(&gpu), "asking for the GPU");
-  check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, gpu), "counting multiprocessors");
-}
-
 void GroupedMatmuls::multiply(const GroupedMatmul& product) const {
   using namespace grouped;
   if (product.out.elements() == 0) return;
@@ -215,12 +209,12 @@ void GroupedMatmuls::multiply(const GroupedMatmul& product) const {
     if (!has_aligned_rows(tensor)) throw std::logic_error("a grouped matmul was given rows that are not aligned");
   }
   if (product.left.is_transposed && product.left.rows() <= kMostThin)
-    return launch<FewRows, OverGroups>(product, stream_);
+    return launch<FewRows, OverGroups>(product, stream);
   if (product.right.is_transposed && product.out.columns <= kMostThin)
-    return launch<FewColumns, ByTransposed>(product, stream_);
-  if (is_hopper_ && product.out.columns % 8 == 0 && product.left.tensor.rows > 0)
-    return multiply_on_hopper(product, multiprocessors_, stream_);
-  with_form(product, [&]<typename Form>(Form) { launch<Square, Form>(product, stream_); });
+    return launch<FewColumns, ByTransposed>(product, stream);
+  if (is_hopper && product.out.columns % 8 == 0 && product.left.tensor.rows > 0)
+    return multiply_on_hopper(product, multiprocessors, stream);
+  with_form(product, [&]<typename Form>(Form) { launch<Square, Form>(product, stream); });
 }
 
 }  // namespace dpo::cuda

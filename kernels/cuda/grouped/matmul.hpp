@@ -7,16 +7,12 @@
 namespace dpo::cuda {
 
 /// Backend::grouped_matmul for bf16 operands, on the current GPU.
-class GroupedMatmuls {
- public:
-  GroupedMatmuls(cudaStream_t stream, bool is_hopper);
+struct GroupedMatmuls {
+  cudaStream_t stream;
+  int multiprocessors;
+  bool is_hopper;
 
   void multiply(const GroupedMatmul& product) const;
-
- private:
-  cudaStream_t stream_;
-  bool is_hopper_;
-  int multiprocessors_ = 0;
 };
 
 /// Its twin for compute capability 9.0 and no other. The result's columns are a multiple of 8.
