@@ -85,9 +85,9 @@ __device__ __forceinline__ void mask(Piece& piece, const Dropout& dropout) {
     const math::RowMask row(dropout, piece.keys[half]);
 #pragma unroll
     for (int i = 0; i < kRuns * kWidth; i += 2) {
-      const unsigned column = first_column(i / kWidth) + i % kWidth;
+      const unsigned first = first_column(i / kWidth);
       piece.runs[half][i / kWidth].at[i % kWidth / 2] &=
-          (row.keeps(column) ? 0xFFFFU : 0) | (row.keeps(column + 1) ? 0xFFFF0000U : 0);
+          (row.keeps(first, i % kWidth) ? 0xFFFFU : 0) | (row.keeps(first, i % kWidth + 1) ? 0xFFFF0000U : 0);
     }
   }
 }
@@ -202,7 +202,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       for (int half = 0; half < 2; ++half) {
         auto sum = math::Packed<math::BFloat16, kWidth>{piece.runs[half][run]}.floats();
         for (int i = 0; i < kWidth; ++i) {
-          if (masks[half].keeps(first_column(run) + i)) sum.at[i] += gain * product[half][i / 2][i % 2];
+          if (masks[half].keeps(first_column(run), i)) sum.at[i] += gain * product[half][i / 2][i % 2];
         }
         const int row = first + lane() / 4 + 8 * half;
         if (row < out.rows && first_column(run) < out.columns)

@@ -237,8 +237,9 @@ class RowMask {
   DPO_HOST_DEVICE RowMask(const Dropout& dropout, std::uint32_t key)
       : stream_(hash(dropout.seed, key)), least_(static_cast<std::uint32_t>(rintf(dropout.probability * 0x1p16F))) {}
 
-  [[nodiscard]] DPO_HOST_DEVICE bool keeps(std::uint32_t column) const {
-    return static_cast<std::uint16_t>(hash(stream_, column / 4) >> (column % 4 * 16)) >= least_;
+  /// Value `i` of an aligned run that starts at column `first`. Given their sum, nvcc would hash for each value.
+  [[nodiscard]] DPO_HOST_DEVICE bool keeps(std::uint32_t first, int i) const {
+    return static_cast<std::uint16_t>(hash(stream_, first / 4 + i / 4) >> ((first % 4 + i % 4) * 16)) >= least_;
   }
 
  private:
@@ -256,7 +257,7 @@ struct Drop {
     const auto values = load<Width>(input.row<T>(row) + run * Width);
     auto sum = addend.data ? load<Width>(addend.row<T>(row) + run * Width) : Floats<Width>{};
     for (int i = 0; i < Width; ++i) {
-      if (mask.keeps(run * Width + i)) sum.at[i] += values.at[i] * (1 / (1 - dropout.probability));
+      if (mask.keeps(run * Width, i)) sum.at[i] += values.at[i] * (1 / (1 - dropout.probability));
     }
     store(out.row<T>(row) + run * Width, sum);
   }
