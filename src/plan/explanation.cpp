@@ -148,7 +148,7 @@ class Adviser {
   /// The pairs that the router's loss is taken over must fit together.
   [[nodiscard]] std::optional<std::string> smaller_groups() const {
     const std::int64_t group = job_.router_loss.group_size;
-    if (group <= 1 || options_.objective != "dpo") return std::nullopt;
+    if (group <= 1 || estimates_kl(options_)) return std::nullopt;
     Job alone = job_;
     alone.router_loss.group_size = 1;
     Workload single = workload_;
@@ -252,12 +252,15 @@ std::string describe(const Plan& plan, const Job& job, const Workload& workload,
     text +=
         "\n      two runs will differ in rounding, as cuDNN's attention does here. With attention: builtin they do not";
   }
-  if (const std::int64_t idle = hardware.ranks - workload.pairs_per_step * layout.context_ranks();
+  if (const std::int64_t idle = hardware.ranks - workload.groups_per_step() * layout.context_ranks();
       idle > 0 && !only_samples) {
+    const bool has_groups = workload.group_size() > 1;
     text += fmt::format(
-        "\nwarning: a step has {} pairs, so {} of the {} ranks have none and make it no faster. Raise "
-        "global_batch_size, or use fewer ranks unless the model needs their memory.",
-        workload.pairs_per_step, idle, hardware.ranks);
+        "\nwarning: a step has {} pairs{}, so {} of the {} ranks have none and make it no faster. Raise "
+        "global_batch_size, {}or use fewer ranks unless the model needs their memory.",
+        workload.pairs_per_step,
+        has_groups ? fmt::format(" in groups of {} that the loss keeps together", workload.group_size()) : "", idle,
+        hardware.ranks, has_groups ? "lower per_device_train_batch_size, " : "");
   }
   if (hardware.is_gpu && layout.context_ranks() > 1 && layout.chunk.tokens < kShortPiece && !only_samples) {
     text += fmt::format(

@@ -4,6 +4,19 @@
 
 namespace dpo {
 
+ParameterList ModelSpec::parameters() const {
+  ParameterList units = list_parameters(architecture, format);
+  if (!merged || !is_native(format)) return units;
+  for (auto& unit : units) {
+    for (Parameter& parameter : unit) {
+      for (Piece& piece : parameter.pieces) {
+        if (is_adapted(merged->settings, piece)) piece.format = Format::dense;
+      }
+    }
+  }
+  return units;
+}
+
 std::int64_t Job::experts() const {
   const std::int64_t of_reference =
       reference_kind == ReferenceKind::none ? 0 : router_of(reference.architecture).experts;

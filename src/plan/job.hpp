@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -9,7 +10,7 @@
 
 #include "kernels/format.hpp"
 #include "src/batch/waves.hpp"
-#include "src/model/adapter.hpp"
+#include "src/model/parameters.hpp"
 #include "src/plan/hardware.hpp"
 #include "src/plan/sampling.hpp"
 
@@ -33,6 +34,8 @@ struct ModelSpec {
   bool is_untied = false;                 ///< the checkpoint's head is tied, and here starts as a copy of the embedding
   std::optional<Architecture> as_stored;  ///< where the checkpoint is a language model, and the score head is new
 
+  /// The base's. What a merge changes cannot keep the checkpoint's FP8 or MXFP4.
+  [[nodiscard]] ParameterList parameters() const;
   [[nodiscard]] bool has_dora() const { return adapter && adapter->is_dora; }
   /// Makes a reward model of it, unless it is one.
   void add_score_head() {
@@ -111,6 +114,13 @@ struct Workload {
 
   /// About the part of `total` that is in groups of more than so many tokens.
   [[nodiscard]] Extent longer_than(std::int64_t tokens) const;
+  /// The pairs that stay together, on one rank or in one context group.
+  [[nodiscard]] std::int64_t group_size() const { return std::max<std::int64_t>(1, largest.examples); }
+  [[nodiscard]] std::int64_t groups_per_step() const { return ceil_div(pairs_per_step, group_size()); }
+  /// Of a step, what the busiest of so many ranks or context groups has.
+  [[nodiscard]] std::int64_t pairs_of_busiest(std::int64_t takers) const {
+    return std::min(pairs_per_step, ceil_div(groups_per_step(), takers) * group_size());
+  }
 
   ModelCost cost, reference_cost;
   Extent total;                                     ///< of the training pairs

@@ -14,7 +14,7 @@ std::vector<int> rank_counts(const Workload& workload, const Hardware& hardware,
   if (options.context_parallel) return {static_cast<int>(*options.context_parallel)};
   std::vector<int> counts = {1};
   const bool has_long_pair = workload.largest.tokens > sizes.most_steps * sizes.step;
-  if (!is_short && !has_long_pair && hardware.ranks <= workload.pairs_per_step) return counts;
+  if (!is_short && !has_long_pair && hardware.ranks <= workload.groups_per_step()) return counts;
   for (int ranks = 2; ranks <= hardware.ranks && ranks * sizes.step <= workload.largest.tokens; ++ranks) {
     if (hardware.ranks % ranks == 0) counts.push_back(ranks);
   }

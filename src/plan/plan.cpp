@@ -162,14 +162,15 @@ class Search {
     }
   }
 
-  [[nodiscard]] std::int64_t pairs_of_rank() const { return ceil_div(workload_.pairs_per_step, hardware_.ranks); }
+  [[nodiscard]] std::int64_t pairs_of_rank() const { return workload_.pairs_of_busiest(hardware_.ranks); }
   [[nodiscard]] std::int64_t mean_share() const {
     return pairs_of_rank() * workload_.total.tokens / workload_.total.examples;
   }
   /// Tokens that a rank's share of a step seldom exceeds.
   [[nodiscard]] std::int64_t share() const {
     const std::int64_t largest = workload_.largest.tokens;
-    return std::min(mean_share() + mean_share() / 4 + largest, pairs_of_rank() * largest);
+    return std::min(mean_share() + mean_share() / 4 + largest,
+                    ceil_div(pairs_of_rank(), workload_.group_size()) * largest);
   }
 
   /// Each kind of row gets a little more than its share in the data.

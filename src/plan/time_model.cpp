@@ -52,11 +52,11 @@ class Step {
         speed_(speeds_of(hardware)) {
     const Extent cut = layout.cutting ? workload.longer_than(layout.chunk.tokens) : Extent{};
     cut_ = static_cast<double>(cut.tokens) / std::max(1.0, static_cast<double>(workload.total.tokens));
-    // The step waits for a rank that has a whole number of pairs, or for a context group that has.
+    // The step waits for a rank that has a whole number of groups, or for a context group that has.
     const int members = layout.context_ranks();
-    const auto of_group = static_cast<double>(ceil_div(workload.pairs_per_step * members, hardware.ranks));
+    const auto of_group = static_cast<double>(workload.pairs_of_busiest(hardware.ranks / members));
     const double pairs =
-        cut_ * of_group / members + (1 - cut_) * static_cast<double>(ceil_div(workload.pairs_per_step, hardware.ranks));
+        cut_ * of_group / members + (1 - cut_) * static_cast<double>(workload.pairs_of_busiest(hardware.ranks));
     share_ = pairs / static_cast<double>(workload.total.examples);
     if (hardware.ranks > 1) share_ *= waiting_for_long_pairs();
     tokens_ = share_ * static_cast<double>(workload.total.tokens);
@@ -140,7 +140,8 @@ class Step {
     double slowdown = 0, other_steps = 1;
     for (const auto& [width, octave] : workload_.by_octave) {
       const Extent& pairs = octave.extent;
-      const int members = pairs.tokens > layout_.chunk.tokens * pairs.examples ? layout_.context_ranks() : 1;
+      const bool is_cut = pairs.tokens * workload_.group_size() > layout_.chunk.tokens * pairs.examples;
+      const int members = is_cut ? layout_.context_ranks() : 1;
       const double shares =
           octave.work / static_cast<double>(pairs.examples * members) / (share_ * workload_.work.total());
       const double steps = other_steps * std::min(1.0, static_cast<double>(pairs.examples * workload_.pairs_per_step) /

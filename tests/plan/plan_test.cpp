@@ -116,6 +116,15 @@ TEST_F(Estimate, GpusWithNoPairMakeItNoFaster) {
   EXPECT_NE(plan(folder, {"--nodes", "16"}).out.find("120 of the 128 ranks have none"), std::string::npos);
 }
 
+TEST_F(Estimate, AGroupThatStaysTogetherKeepsOneGpuBusy) {
+  const std::string folder = model("policy");
+  const Words group = {"--objective", "kto", "--per_device_train_batch_size", "8"};
+  const Words whole = group + Words{"--context_parallel", "1"};
+  EXPECT_LE(speed(folder, whole), 1.01 * speed(folder, whole + Words{"--gpus_per_node", "1"}));
+  EXPECT_NE(plan(folder, whole).out.find("so 7 of the 8 ranks have none"), std::string::npos);
+  EXPECT_GT(speed(folder, group), 1.5 * speed(folder, whole));
+}
+
 TEST_F(Estimate, ASmallerReferenceAndAWindowSaveTheirWork) {
   const std::string policy = model("policy");
   const Words reference = {"--precompute_ref_log_probs", "false", "--ref_model_name_or_path"};
