@@ -65,6 +65,13 @@ std::string serving(const TrainedModel& model, const std::string& folder) {
                             rank == kServedRanks.end() ? model.adapter_rank : *rank, shell_word("dpo=" + folder));
 }
 
+/// Only where the usual way goes wrong.
+const char* loading(const TrainedModel& model) {
+  if (model.adapter_rank == 0 || !model.is_multimodal || is_reward(model.options)) return "";
+  return "\nIn Python, load the base with `AutoModelForImageTextToText`, and give it to `PeftModel.from_pretrained`.\n"
+         "`AutoPeftModelForCausalLM` may build the decoder alone, whose modules this adapter does not name.\n";
+}
+
 std::vector<std::string> data_names(const Options& options) {
   std::vector<std::string> names;
   if (!options.dataset_name.empty()) names.push_back(options.dataset_name);
@@ -130,7 +137,7 @@ In this folder:
 ```sh
 {}
 ```
-
+{}
 ## Final metrics
 
 Of the last step, and of the last evaluation (`eval_`) if there was one. The run's `metrics.h5` has every step.{}
@@ -140,7 +147,7 @@ Of the last step, and of the last evaluation (`eval_`) if there was one. The run
 )",
       metadata(model), as_text(folder.filename()), model.adapter_rank > 0 ? "A LoRA adapter for" : "All weights of",
       as_code(options.model_name_or_path), method_of(options), model.pairs > 0 ? fmt::format("{} ", model.pairs) : "",
-      example_noun(options), fmt::join(data, ", "), serving(model, "."),
+      example_noun(options), fmt::join(data, ", "), serving(model, "."), loading(model),
       options.load_best_model_at_end ? "\nThe run's result has the weights of its best evaluation." : "");
   after_metrics_ =
       fmt::format("\n## Options\n\nThe run's `run.yaml` has all of them.\n\n```yaml\n{}```\n", chief_options(options));

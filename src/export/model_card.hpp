@@ -15,6 +15,7 @@ struct TrainedModel {
   std::int64_t adapter_rank = 0;  ///< 0 if all weights were trained
   std::int64_t pairs = 0;         ///< 0 if not known
   bool needs_merge = false;       ///< the adapter is DoRA or has `modules_to_save`, which vLLM does not load
+  bool is_multimodal = false;
 };
 
 /// What a result says of itself. Only the constructor looks at the file system.

@@ -13,7 +13,8 @@ namespace fs = std::filesystem;
 ModelCard card_of(Options options, const ModelSpec& policy, std::int64_t pairs) {
   const std::optional<Adapter>& adapter = policy.adapter;
   TrainedModel model{options, adapter ? adapter->largest_rank() : 0, pairs,
-                     adapter && (adapter->is_dora || !adapter->modules_to_save.empty())};
+                     adapter && (adapter->is_dora || !adapter->modules_to_save.empty()),
+                     policy.architecture.is_wrapped};
   if (const auto& merged = policy.merged; merged && adapter) {  // the result holds both adapters
     options.model_name_or_path = merged->base.name;
     options.model_revision = merged->base.revision;

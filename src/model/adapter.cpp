@@ -58,9 +58,20 @@ constexpr auto kAcceptedKeys = std::to_array<std::string_view>({"alpha_pattern",
                                                                 "use_dora",
                                                                 "use_rslora"});
 
+/// Full names may be those of the decoder alone, or of its multimodal class. So may the tensors'.
+Names read_names(const ConfigFile& config, const std::string& key, const Architecture& model) {
+  constexpr std::string_view kAlone = "model.layers", kWrapped = "model.language_model.layers";
+  const std::string_view other = model.is_wrapped ? kAlone : kWrapped;
+  Names names = config.texts(key);
+  for (std::string& name : names) {
+    if (name.starts_with(other)) name.replace(0, other.size(), model.names.layers);
+  }
+  return names;
+}
+
 /// A string is a regular expression, and a list holds suffixes.
-Selector read_selector(const ConfigFile& config, const std::string& key) {
-  const Names names = config.texts(key);
+Selector read_selector(const ConfigFile& config, const std::string& key, const Architecture& model) {
+  const Names names = read_names(config, key, model);
   return config.is_text(key) ? by_pattern(names.front(), config.place(key)) : by_suffixes(names);
 }
 
@@ -107,8 +118,8 @@ ModuleSet read_targets(const ConfigFile& config, const Architecture& architectur
       within_layers(config, architecture.names.layers,
                     names.empty() ? by_suffixes(architecture.default_lora_targets)
                     : config.is_text(key) && is_all_linear(names.front()) ? all_linear(modules)
-                                                                          : read_selector(config, key));
-  const Selector is_excluded = read_selector(config, "exclude_modules");
+                                                                          : read_selector(config, key, architecture));
+  const Selector is_excluded = read_selector(config, "exclude_modules", architecture);
   const auto is_meant = [&](const std::string& module) {
     return is_named(module) && !is_excluded(module) && !copies.contains(module);
   };
@@ -362,7 +373,8 @@ Adapter read_adapter(const std::filesystem::path& folder, const Architecture& ar
                   .is_dora = config.flag("use_dora").value_or(false)};
   read_copies(config, architecture, adapter);
   adapter.targets = read_targets(config, architecture, adapter.modules_to_save);
-  add_parameters(architecture, config.texts("target_parameters"), config.place("target_parameters"), adapter);
+  add_parameters(architecture, read_names(config, "target_parameters", architecture), config.place("target_parameters"),
+                 adapter);
   read_patterns(config, adapter);
   refuse_old_layout(config, architecture, adapter);
   if (adapter.dropout < 0 || adapter.dropout >= 1) {
