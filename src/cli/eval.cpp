@@ -51,10 +51,16 @@ void print_results(const Call& call, std::span<const ExampleResult> results, con
 void eval(const Call& call) {
   const std::set<std::string>& given = call.invocation.given;
   std::optional<Result> trained = run_in(call, call.invocation.options.model_name_or_path);
-  // Under another objective than its own, a run is a model like any other.
+  const ObjectiveOptions& asked = call.invocation.options;
   if (trained && (given.contains("objective") || given.contains("config")) &&
-      trained->identity.options.objective != call.invocation.options.objective) {
-    trained.reset();
+      trained->identity.options.objective != asked.objective) {
+    // The run keeps its model, its template and its data. With another head, it is a model like any other.
+    ObjectiveOptions& own = trained->identity.options;
+    if (is_reward(own) || is_reward(asked)) {
+      trained.reset();
+    } else {
+      own = asked;
+    }
   }
   Options options = trained ? with_defaults_of(*trained, call.invocation) : call.invocation.options;
   options.shuffle = false;

@@ -23,7 +23,7 @@ class Merger {
         base_(std::move(base)),
         adapter_(std::move(adapter)),
         rounding_(rounding) {
-    for (auto& unit : list_parameters(model.architecture, model.format)) {
+    for (auto& unit : model.parameters()) {
       for (Parameter& parameter : unit) {
         for (const Piece& piece : std::exchange(parameter.pieces, {})) {
           headers.push_back({piece.name, DType::float32, parameter.shape_of(piece)});

@@ -15,7 +15,7 @@ std::int64_t experts_rank_of(const ModelSpec& model) { return model.adapter ? mo
 ParameterList stored_list(const ModelSpec& model, DType type, bool is_trained, std::int64_t slices) {
   const bool is_replaced = model.merged && model.merged->settings.saves_embedding(model.architecture);
   const bool would_round = type == DType::bfloat16 && (model.source_type != type || is_replaced);
-  ParameterList list = list_parameters(model.architecture, model.format);
+  ParameterList list = model.parameters();
   if (would_round && !is_trained) list = with_fp32_embedding(model.architecture, std::move(list));
   return in_vocabulary_slices(model.architecture, std::move(list), slices);
 }

@@ -24,6 +24,24 @@ bool is_flexible(const Architecture& model) {
 
 bool is_rounded(Format format) { return format != Format::dense && !is_native(format); }
 
+/// FP8 and MXFP4 hold the same values in fewer bytes, so they stay, unless a merged adapter changes all of them.
+Format format_as_loaded(ModelSpec model) {
+  model.format = model.architecture.stored_format;
+  if (!model.merged || model.format == Format::dense) return model.format;
+  for (const auto& unit : model.parameters()) {
+    for (const Parameter& parameter : unit) {
+      if (std::ranges::count(parameter.pieces, model.format, &Piece::format) > 0) return model.format;
+    }
+  }
+  return Format::dense;
+}
+
+bool expands_on_merge(const ModelSpec& model) {
+  const Format stored = model.architecture.stored_format;
+  return is_native(stored) && !is_rounded(model.format) &&
+         (stored != Format::mxfp4 || model.merged.value().settings.experts_rank() > 0);
+}
+
 Format asked_format(const Options& options) {
   if (options.load_in_4bit) return four_bit(options.bnb_4bit_quant_type == "fp4", options.use_bnb_nested_quant);
   return options.load_in_8bit ? Format::int8 : Format::dense;
@@ -70,7 +88,7 @@ void check_fp8(const Job& job, const Hardware& hardware) {
   for (const ModelSpec* model : {&job.policy, &job.reference}) check_linear_sizes(*model, /*is_fp8=*/true);
 }
 
-void check_lora_on_experts(ModelSpec& model, bool disables_dropout) {
+void check_lora_on_experts(ModelSpec& model, bool disables_dropout, std::vector<std::string>& notes) {
   Adapter& adapter = model.adapter.value();
   for (const auto& unit : adapter.is_dora ? list_parameters(model.architecture) : ParameterList{}) {
     for (const Parameter& parameter : unit) {
@@ -85,9 +103,10 @@ void check_lora_on_experts(ModelSpec& model, bool disables_dropout) {
   }
   if (!adapter.has_parameters()) return;
   if (adapter.dropout > 0 && !disables_dropout) {
-    throw InputError(
-        "lora_dropout: LoRA on experts or a router takes no dropout, as in PEFT. Set lora_dropout: 0, or "
-        "disable_dropout: true.");
+    const std::string cause = "lora_dropout: LoRA on experts or a router takes no dropout, as in PEFT";
+    if (adapter.dropout != ModelOptions().lora_dropout)
+      throw InputError(cause + ". Set lora_dropout: 0, or disable_dropout: true.");
+    notes.push_back(cause + ", so this run has none");
   }
   adapter.dropout = 0;  // or PEFT would not load the result
 }
@@ -207,7 +226,7 @@ ModelSpec Setup::read_model(const std::string& name) const {
   }
   if (model.merged) model.untie_for(model.merged->settings);
   if (is_reward(options_)) model.add_score_head();
-  model.format = model.merged ? Format::dense : model.architecture.stored_format;
+  model.format = format_as_loaded(model);
   model.source_type = model.architecture.stored_type;
   return model;
 }
@@ -242,7 +261,7 @@ void Setup::add_adapter(ModelSpec& policy, bool trains) {
         "model_name_or_path.",
         policy.merged->folder.string(), policy.merged->base.name));
   }
-  if (policy.adapter) check_lora_on_experts(policy, options_.disable_dropout || !trains);
+  if (policy.adapter) check_lora_on_experts(policy, options_.disable_dropout || !trains, notes);
   if (!policy.is_untied || !trains || policy.architecture.has_score_head) return;
   notes.emplace_back("the model ties its head to its embedding; with modules_to_save they are two tensors, as in PEFT");
 }
@@ -276,8 +295,7 @@ void Setup::add_reference(Job& job) const {
                     "ref_quantization: same, or use the original weights.",
                     reference.folder.string(), asked));
   }
-  // FP8 and MXFP4 hold the same values in fewer bytes, so they stay unless they are to be rounded again, or to change.
-  const Format unrounded = is_native(stored) && !reference.merged && !options_.sync_ref_model ? stored : Format::dense;
+  const Format unrounded = is_native(stored) && !options_.sync_ref_model ? format_as_loaded(reference) : Format::dense;
   reference.format = !is_flexible(reference.architecture) ? stored : is_rounded(wanted) ? wanted : unrounded;
 
   const bool shares_base = !is_other && reference.format == job.policy.format && !job.trains_all();
@@ -304,6 +322,13 @@ Job Setup::job(const Hardware& hardware, bool trains) {
     notes.push_back(fmt::format("{} is already quantized, and is used as it is stored", options_.model_name_or_path));
   }
   add_adapter(job.policy, trains);
+  if (const auto& merged = job.policy.merged; merged && job.policy.adapter && expands_on_merge(job.policy)) {
+    notes.push_back(
+        fmt::format("{} is merged into its base, whose weights that it adapts are no longer quantized, and take more "
+                    "memory. To train that "
+                    "adapter further instead, give it as adapter_name_or_path, and {} as model_name_or_path",
+                    merged->folder.string(), merged->base.name));
+  }
   const bool has_trained_head = job.policy.merged && job.policy.merged->base.has_score_head;
   if (trains && job.policy.as_stored && !has_trained_head && job.policy.adapter_folder.empty())
     notes.push_back(

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <boost/algorithm/string/erase.hpp>
 #include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -120,6 +121,21 @@ TEST_P(Multimodal, EveryWholeModelCarriesTheUnusedTensors) {
 
 INSTANTIATE_TEST_SUITE_P(Families, Multimodal, testing::Values("mistral3", "qwen3_5", "gemma4_e"));
 
+TEST_F(Published, AnAdapterOfTheDecoderAloneLoadsOnItsMultimodalClass) {
+  const fs::path model = golden_path("models", "families/qwen3_5"), own = scratch_ / "own";
+  ASSERT_TRUE(ended(train("own", model, kLora), 0));
+  EXPECT_NE(read_text(own / "README.md").find("AutoModelForImageTextToText"), std::string::npos);
+  const auto alone = [](const std::string& name) { return boost::erase_first_copy(name, "language_model."); };
+  Tensors tensors;
+  for (const auto& [name, stored] : tensors_in(own)) tensors[alone(name)] = stored;
+  Words targets = read_json_object(own / "adapter_config.json").at("target_modules");
+  std::ranges::transform(targets, targets.begin(), alone);
+  const std::string other = changed(own, "other", tensors, {{"target_modules", targets}});
+  ASSERT_TRUE(ended(train("a", model, {"--adapter_name_or_path", own}), 0));
+  ASSERT_TRUE(ended(train("b", model, {"--adapter_name_or_path", other}), 0));
+  expect_same_steps(scratch_ / "a", scratch_ / "b");
+}
+
 TEST_F(Published, AnExportTakesNoPlaceThatItsRunNeeds) {
   ASSERT_TRUE(ended(train("first", "models/llama"), 0));
   ASSERT_TRUE(ended(exported("first", "model"), 0));
@@ -170,6 +186,15 @@ TEST_P(Fp8Checkpoint, TrainsAsItsValuesDo) {
     return run_case("full-llama", plan, 1, "plan").json_lines().at(0).at("parts").at("weights").get<double>();
   };
   EXPECT_LT(weight_bytes(fp8), weight_bytes(twin));
+
+  // An adapter as the model changes one of the three projections that share a matrix.
+  for (const auto& [name, base] : {std::pair{"fp8", fp8}, {"twin", twin}}) {
+    const fs::path first = scratch_ / (std::string(name) + "-first");
+    ASSERT_TRUE(ended(train(first.filename(), base, kLora + Words{"--lora_target_modules", "q_proj"}), 0));
+    ASSERT_TRUE(ended(train(std::string(name) + "-second", first, options_for(mode) + kLora, 2), 0));
+  }
+  expect_same_steps(scratch_ / "fp8-second", scratch_ / "twin-second", mode);
+  EXPECT_LT(weight_bytes(scratch_ / "fp8-first"), weight_bytes(scratch_ / "twin-first"));
 }
 
 INSTANTIATE_TEST_SUITE_P(Cpu, Fp8Checkpoint, testing::Combine(testing::Values(Mode::cpu), testing::Bool()));

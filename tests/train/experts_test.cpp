@@ -178,11 +178,53 @@ TEST_F(Experts, AllLinearIsWhatPeftMakesOfIt) {
   }
 }
 
+TEST_F(Experts, TakeNoDropoutByDefault) {
+  ASSERT_TRUE(
+      ended(train("run", model("qwen3_moe"), kOnExperts + Words{"--objective", "sft"}), 0, "this run has none"));
+  EXPECT_EQ(read_json_object(scratch_ / "run/adapter_config.json").at("lora_dropout"), 0);
+}
+
+TEST_F(Experts, StayInMxfp4UnlessAMergedAdapterChangesThem) {
+  const auto weight_bytes = [&](const fs::path& folder) {
+    return run("plan", folder, kOnExperts + Words{"--json"}).json_lines().at(0).at("parts").at("weights").get<double>();
+  };
+  double fewer = 0;
+  for (const Words& targets : {Words{"--lora_target_modules", "q_proj"},
+                               {"--lora_target_parameters", "down_proj"},
+                               {"--lora_target_parameters", "gate_up_proj", "down_proj"}}) {
+    const std::string first = "first-" + std::to_string(std::lround(fewer)), second = first + "-second";
+    SCOPED_TRACE(targets.at(1));
+    ASSERT_TRUE(
+        ended(train(first, model("gpt_oss_mxfp4"), targets + Words{"--use_peft", "--learning_rate", "0.01"}), 0));
+    const Outcome outcome = train(second, first, kOnExperts + Words{"--zero_stage", "3"}, 2);
+    ASSERT_TRUE(ended(outcome, 0));
+    const bool stay = targets.at(1) == "q_proj";
+    EXPECT_EQ(outcome.err.find("no longer quantized") == std::string::npos, stay);
+    EXPECT_EQ(weight_bytes(first) == weight_bytes(model("gpt_oss_mxfp4")), stay);
+    EXPECT_GT(weight_bytes(first), fewer);
+    fewer = weight_bytes(first);
+
+    std::vector<double> references;
+    for (const Json& pair : run("eval", second, {"--json"}).json_lines())
+      references.push_back(pair.at("ref_logp_chosen"));
+    EXPECT_THAT(references, near(scores(first)));
+    ASSERT_TRUE(ended(run_program({"export", second, "--merge", "--to", second + "-merged"}, 1, scratch_.path()), 0));
+    EXPECT_THAT(scores(second + "-merged"), near(scores(second)));
+  }
+}
+
+TEST_F(Experts, ARunScoresAlikeUnderAnotherObjective) {
+  ASSERT_TRUE(ended(train("run", model("qwen3_moe"), kOnExperts + Words{"--objective", "sft", "--load_in_4bit"}), 0));
+  std::vector<double> own;
+  for (const Json& row : run("eval", "run", {"--json"}).json_lines()) own.push_back(row.at("logp"));
+  EXPECT_THAT(scores("run", {"--objective", "dpo"}), near(own));
+}
+
 TEST_F(Experts, RefuseWhatPeftDoes) {
   const std::vector<std::pair<Words, std::string>> cases = {
       {{"--lora_target_modules", "q_proj", "gate_proj"}, "Name both, or neither"},
       {{"--lora_target_parameters", "w1"}, "Choose among experts.down_proj, experts.gate_up_proj, gate.weight"},
-      {{"--lora_target_modules", "all-linear", "--disable_dropout", "false"}, "takes no dropout"},
+      {{"--lora_target_modules", "all-linear", "--objective", "sft", "--lora_dropout", "0.1"}, "takes no dropout"},
       {{"--lora_target_modules", "all-linear", "--use_dora"}, "take plain LoRA"},
       {{"--lora_modules_to_save", "gate"}, "a whole copy"}};
   for (const auto& [options, message] : cases)
