@@ -2,11 +2,9 @@
 
 #include <fmt/core.h>
 
-#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "io/files.hpp"
-#include "io/hdf5/file.hpp"
 #include "io/process.hpp"
 #include "kernels/errors.hpp"
 #include "src/export/as_qwen2.hpp"
@@ -66,45 +64,15 @@ FileContents trained_sidecars(const fs::path& folder, bool is_adapter) {
   return files;
 }
 
-/// The last values in the log of `trained`. Adds the count of pairs to `model`.
-Metrics final_metrics(const TrainedWeights& trained, TrainedModel& model) try {
-  fs::path log = trained.folder / kMetricsFile;
-  if (is_taken(trained.folder / kReplacedMetricsFile)) log = trained.folder / kReplacedMetricsFile;
-  Metrics metrics, evaluation;
-  for (const SeriesHeader& series : list_series(log)) {
-    const std::string name = series.name.substr(series.name.find('/', 1) + 1);
-    const auto last = [&] { return read_series(log, series.name).back(); };
-    if (series.name.starts_with("/train/")) metrics.emplace_back(name, last());
-    if (series.name.starts_with("/eval/")) evaluation.emplace_back("eval_" + name, last());
-    if (series.name == "/run/pairs") model.pairs = std::llround(last());
-  }
-  metrics.insert(metrics.end(), evaluation.begin(), evaluation.end());
-  return metrics;
-} catch (const InputError&) {
-  return {};  // the weights are no worse for a lost log
-}
-
 /// Adds the model card to the draft, and returns the command that serves the export.
 std::string describe(const TrainedWeights& trained, const fs::path& draft, const fs::path& to, const Say& say) {
+  const Json adapter = adapter_config_in(draft);
+  const bool needs_merge = is_served_merged(adapter);  // which starts from the run
   Options options = trained.identity.options;
-  options.output_dir = to;
-  TrainedModel model{options};
-  if (is_taken(draft / kAdapterConfig)) {
-    const Json adapter = read_json_object(draft / kAdapterConfig);
-    options.model_name_or_path = adapter.at("base_model_name_or_path");
-    if (trained.is_stacked()) options.model_revision = adapter.value("revision", "main");
-    model.adapter_rank = adapter.at("r");
-    for (const Json& rank : adapter.value("rank_pattern", Json()))
-      model.adapter_rank = std::max(model.adapter_rank, rank.get<std::int64_t>());
-    model.needs_merge = !adapter.value("modules_to_save", Json()).empty() || adapter.value("use_dora", false);
-  }
-  if (model.needs_merge) {  // it is served after a merge, which starts from the run
-    options.output_dir = trained.folder;
-    return ModelCard(model).vllm_command();
-  }
-  const Metrics metrics = final_metrics(trained, model);
-  const ModelCard card(model);
-  add_model_card(draft, to, card.text(metrics), say);
+  options.output_dir = needs_merge ? trained.folder : to;
+  const auto [metrics, pairs] = FinalFigures::in(trained.folder);
+  const ModelCard card(options, adapter, pairs);
+  if (!needs_merge) add_model_card(draft, to, card.text(metrics), say);
   return card.vllm_command();
 }
 

@@ -7,11 +7,16 @@
 #include <array>
 #include <cctype>
 #include <cmath>
-#include <filesystem>
+#include <nlohmann/json.hpp>
 #include <vector>
 
+#include "io/files.hpp"
+#include "io/hdf5/file.hpp"
 #include "io/process.hpp"
+#include "kernels/errors.hpp"
 #include "src/config/option_value.hpp"
+#include "src/model/adapter.hpp"
+#include "src/run/run_files.hpp"
 
 namespace dpo {
 namespace {
@@ -48,26 +53,29 @@ bool is_hub_name(const std::string& name) {
          !name.starts_with('.') && !fs::exists(name, absent);
 }
 
-std::string serving(const TrainedModel& model, const std::string& folder) {
-  const char* runner = is_reward(model.options) ? " --runner pooling" : "";
-  if (model.adapter_rank == 0) return "vllm serve " + shell_word(folder) + runner;
-  if (model.needs_merge) {
+std::string serving(const Options& options, const Json& adapter, const std::string& folder) {
+  const char* runner = is_reward(options) ? " --runner pooling" : "";
+  if (adapter.is_null()) return "vllm serve " + shell_word(folder) + runner;
+  if (is_served_merged(adapter)) {
     return fmt::format("dpo_hpc export {} --merge --to merged && vllm serve merged{}", shell_word(folder), runner);
   }
-  const Options& options = model.options;
   const std::string& base = options.model_name_or_path;
   std::string line = "vllm serve " + shell_word(is_hub_name(base) ? base : fs::absolute(base).string());
   if (options.model_revision != "main") line += " --revision " + shell_word(options.model_revision);
   if (options.load_in_4bit) line = "pip install vllm-bnb-plugin && " + line + " --quantization bitsandbytes";
-  const auto rank = std::ranges::lower_bound(kServedRanks, model.adapter_rank);
+  std::int64_t largest = adapter.at("r");
+  for (const Json& rank : adapter.value("rank_pattern", Json())) largest = std::max(largest, rank.get<std::int64_t>());
+  const auto rank = std::ranges::lower_bound(kServedRanks, largest);
   // The run's tokenizer has the chat template that was trained.
   return line + fmt::format(" --tokenizer {} --enable-lora --max-lora-rank {} --lora-modules {}", shell_word(folder),
-                            rank == kServedRanks.end() ? model.adapter_rank : *rank, shell_word("dpo=" + folder));
+                            rank == kServedRanks.end() ? largest : *rank, shell_word("dpo=" + folder));
 }
 
 /// Only where the usual way goes wrong.
-const char* loading(const TrainedModel& model) {
-  if (model.adapter_rank == 0 || !model.is_multimodal || is_reward(model.options)) return "";
+const char* loading(const Options& options, const Json& adapter) {
+  if (adapter.is_null() || is_reward(options)) return "";
+  const Json targets = {adapter.value("target_modules", Json()), adapter.value("target_parameters", Json())};
+  if (targets.dump().find("language_model.") == std::string::npos) return "";
   return "\nIn Python, load the base with `AutoModelForImageTextToText`, and give it to `PeftModel.from_pretrained`.\n"
          "`AutoPeftModelForCausalLM` may build the decoder alone, whose modules this adapter does not name.\n";
 }
@@ -85,13 +93,18 @@ const char* method_of(const Options& options) {
   return is_reward(options) ? "as a reward model" : "with Direct Preference Optimization";
 }
 
-std::string metadata(const TrainedModel& model) {
-  std::string text = fmt::format(
-      "library_name: {}\npipeline_tag: {}\ntags: [{}, dpo_hpc]\n", model.adapter_rank > 0 ? "peft" : "transformers",
-      is_reward(model.options) ? "text-classification" : "text-generation", model.options.objective);
-  const std::string& base = model.options.model_name_or_path;
+std::string examples_of(const Options& options, std::int64_t pairs) {
+  if (has_judge(options)) return "its own answers, as a judge scored them, to the prompts";
+  return fmt::format("{}{}s", pairs > 0 ? fmt::format("{} ", pairs) : "", example_noun(options));
+}
+
+std::string metadata(const Options& options, bool is_adapter) {
+  std::string text =
+      fmt::format("library_name: {}\npipeline_tag: {}\ntags: [{}, dpo_hpc]\n", is_adapter ? "peft" : "transformers",
+                  is_reward(options) ? "text-classification" : "text-generation", options.objective);
+  const std::string& base = options.model_name_or_path;
   if (is_hub_name(base)) text += fmt::format("base_model: \"{}\"\n", base);
-  std::vector<std::string> data = data_names(model.options);
+  std::vector<std::string> data = data_names(options);
   std::erase_if(data, [](const std::string& name) { return !is_hub_name(name); });
   if (!data.empty()) text += fmt::format("datasets: [\"{}\"]\n", fmt::join(data, "\", \""));
   return text;
@@ -115,20 +128,24 @@ std::string chief_options(const Options& options) {
 
 }  // namespace
 
-ModelCard::ModelCard(const TrainedModel& model) {
-  const Options& options = model.options;
+ModelCard::ModelCard(Options options, const Json& adapter, std::int64_t pairs) {
+  const bool is_adapter = !adapter.is_null();
+  if (is_adapter) {  // where the run started from an adapter, the result holds both, on the first one's base
+    options.model_name_or_path = adapter.at("base_model_name_or_path");
+    options.model_revision = adapter.value("revision", "main");
+  }
   fs::path folder = fs::weakly_canonical(fs::absolute(options.output_dir));
   if (!folder.has_filename()) folder = folder.parent_path();
   std::vector<std::string> data = data_names(options);
   std::ranges::transform(data, data.begin(), as_code);
-  vllm_command_ = serving(model, folder);
+  vllm_command_ = serving(options, adapter, folder);
   before_metrics_ = fmt::format(
       R"(---
 {}---
 
 # {}
 
-{} {}, trained {} on {}{}s of {}.
+{} {}, trained {} on {} of {}.
 
 ## Serving
 
@@ -145,15 +162,16 @@ Of the last step, and of the last evaluation (`eval_`) if there was one. The run
 | Metric | Value |
 |---|---|
 )",
-      metadata(model), as_text(folder.filename()), model.adapter_rank > 0 ? "A LoRA adapter for" : "All weights of",
-      as_code(options.model_name_or_path), method_of(options), model.pairs > 0 ? fmt::format("{} ", model.pairs) : "",
-      example_noun(options), fmt::join(data, ", "), serving(model, "."), loading(model),
+      metadata(options, is_adapter), as_text(folder.filename()), is_adapter ? "A LoRA adapter for" : "All weights of",
+      as_code(options.model_name_or_path), method_of(options), examples_of(options, pairs), fmt::join(data, ", "),
+      serving(options, adapter, "."), loading(options, adapter),
       options.load_best_model_at_end ? "\nThe run's result has the weights of its best evaluation." : "");
+  options.judge_command.clear();  // a card is published, and a command may hold a key
   after_metrics_ =
       fmt::format("\n## Options\n\nThe run's `run.yaml` has all of them.\n\n```yaml\n{}```\n", chief_options(options));
 }
 
-std::string ModelCard::text(std::span<const std::pair<std::string, double>> metrics) const {
+std::string ModelCard::text(const Metrics& metrics) const {
   std::string table;
   for (const auto& [name, value] : metrics) {
     const auto has = [&whole = name](const char* part) { return whole.find(part) != std::string::npos; };
@@ -162,6 +180,31 @@ std::string ModelCard::text(std::span<const std::pair<std::string, double>> metr
     if (is_chief && !std::isnan(value)) table += fmt::format("| `{}` | {:.4g} |\n", name, value);
   }
   return before_metrics_ + table + after_metrics_;
+}
+
+Json adapter_config_in(const fs::path& folder) {
+  return is_taken(folder / kAdapterConfig) ? read_json_object(folder / kAdapterConfig) : Json();
+}
+
+bool is_served_merged(const Json& adapter) {
+  return !adapter.is_null() && (!adapter.value("modules_to_save", Json()).empty() || adapter.value("use_dora", false));
+}
+
+FinalFigures FinalFigures::in(const fs::path& run) try {
+  const fs::path log = run / (is_taken(run / kReplacedMetricsFile) ? kReplacedMetricsFile : kMetricsFile);
+  FinalFigures figures;
+  Metrics evaluation;
+  for (const SeriesHeader& series : list_series(log)) {
+    const std::string name = series.name.substr(series.name.find('/', 1) + 1);
+    const auto last = [&] { return read_series(log, series.name).back(); };
+    if (series.name.starts_with("/train/")) figures.metrics.emplace_back(name, last());
+    if (series.name.starts_with("/eval/")) evaluation.emplace_back("eval_" + name, last());
+    if (series.name == "/run/pairs") figures.pairs = std::llround(last());
+  }
+  figures.metrics.insert(figures.metrics.end(), evaluation.begin(), evaluation.end());
+  return figures;
+} catch (const InputError&) {
+  return {};
 }
 
 }  // namespace dpo

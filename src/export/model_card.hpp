@@ -1,35 +1,42 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
+#include <filesystem>
 #include <string>
-#include <utility>
 
+#include "io/json.hpp"
 #include "src/config/options.hpp"
+#include "src/metrics/results.hpp"
 
 namespace dpo {
-
-/// The result of a run, in `options.output_dir`.
-struct TrainedModel {
-  const Options& options;
-  std::int64_t adapter_rank = 0;  ///< 0 if all weights were trained
-  std::int64_t pairs = 0;         ///< 0 if not known
-  bool needs_merge = false;       ///< the adapter is DoRA or has `modules_to_save`, which vLLM does not load
-  bool is_multimodal = false;
-};
 
 /// What a result says of itself. Only the constructor looks at the file system.
 class ModelCard {
  public:
-  explicit ModelCard(const TrainedModel& model);
+  /// Of the result in `options.output_dir`. `adapter` is its adapter_config.json, or null; `pairs` is 0 if not known.
+  ModelCard(Options options, const Json& adapter, std::int64_t pairs);
 
   /// `README.md`, with the metadata that the Hub reads.
-  [[nodiscard]] std::string text(std::span<const std::pair<std::string, double>> metrics) const;
+  [[nodiscard]] std::string text(const Metrics& metrics) const;
   /// The shell command that serves the model with vLLM.
   [[nodiscard]] const std::string& vllm_command() const { return vllm_command_; }
 
  private:
   std::string before_metrics_, after_metrics_, vllm_command_;
+};
+
+/// Null if `folder` holds a whole model.
+Json adapter_config_in(const std::filesystem::path& folder);
+/// Whether the adapter is DoRA or has `modules_to_save`, which vLLM does not load.
+bool is_served_merged(const Json& adapter);
+
+/// The last values in a run's log.
+struct FinalFigures {
+  Metrics metrics;
+  std::int64_t pairs = 0;
+
+  /// None if the log cannot be read: the weights are no worse for that.
+  static FinalFigures in(const std::filesystem::path& run);
 };
 
 }  // namespace dpo

@@ -1,30 +1,15 @@
 #include "src/export/result_writer.hpp"
 
+#include <nlohmann/json.hpp>
+
 #include "io/chat/chat_template.hpp"
 #include "src/export/sidecar_files.hpp"
 #include "src/export/stacked_adapter.hpp"
 #include "src/run/run_files.hpp"
 
 namespace dpo {
-namespace {
 
 namespace fs = std::filesystem;
-
-ModelCard card_of(Options options, const ModelSpec& policy, std::int64_t pairs) {
-  const std::optional<Adapter>& adapter = policy.adapter;
-  TrainedModel model{options, adapter ? adapter->largest_rank() : 0, pairs,
-                     adapter && (adapter->is_dora || !adapter->modules_to_save.empty()),
-                     policy.architecture.is_wrapped};
-  if (const auto& merged = policy.merged; merged && adapter) {  // the result holds both adapters
-    options.model_name_or_path = merged->base.name;
-    options.model_revision = merged->base.revision;
-    model.adapter_rank += merged->settings.largest_rank();
-    model.needs_merge |= !merged->settings.modules_to_save.empty();
-  }
-  return ModelCard(model);
-}
-
-}  // namespace
 
 DType result_type(const OutputOptions& options, const ModelSpec& policy) {
   return export_type(options, policy.adapter ? DType::float32 : policy.source_type);
@@ -45,7 +30,7 @@ ResultWriter::ResultWriter(const World& world, const Options& options, const Mod
     sidecar_files_ = dpo::sidecar_files(policy.folder, tokenizer_folder, settings);
     if (policy.adapter)
       sidecar_files_.merge(adapter_settings(policy, {options.model_name_or_path, options.model_revision}));
-    card_ = card_of(options, policy, pairs);
+    card_.emplace(options, policy.adapter ? Json::parse(sidecar_files_.at(kAdapterConfig)) : Json(), pairs);
   });
 }
 

@@ -114,7 +114,7 @@ void remove_pairs(const Options& options, const Inputs& inputs) {
 }
 
 /// Makes a round's result, and its logs, those of the whole run.
-void publish(const Round& round, RunFolder& folder, const Say& say) {
+void publish(const Round& round, const Options& options, RunFolder& folder, const Say& say) {
   for (const char* name : {kMetricsFile, kWorstPairsFile, kEvalSamplesFile}) {
     if (!is_taken(round.folder / name)) continue;
     const Draft copy(draft_of(folder.path() / name));
@@ -128,8 +128,9 @@ void publish(const Round& round, RunFolder& folder, const Say& say) {
     fs::create_directories((draft.path() / file.name).parent_path());
     fs::copy_file(round.folder / file.name, draft.path() / file.name);
   }
-  if (const fs::path card = round.folder / kModelCard; is_taken(card))
-    add_model_card(draft.path(), folder.path(), read_text(card), say);
+  const auto [metrics, pairs] = FinalFigures::in(round.folder);
+  const ModelCard card(options, adapter_config_in(draft.path()), pairs);
+  add_model_card(draft.path(), folder.path(), card.text(metrics), say);
   for (const std::string& note : folder.publish(draft.path())) say("note: " + note);
   folder.finish();
 }
@@ -171,7 +172,7 @@ Metrics run_rounds(const World& world, const Options& options, const std::set<st
     }
     metrics = train(world, training_options(round, options), given, say);
   }
-  world.on_leader([&] { publish(Round(options, done), *folder, say); });
+  world.on_leader([&] { publish(Round(options, done), options, *folder, say); });
   say(fmt::format("saved the result of round {} in {}", done, options.output_dir));
   return metrics;
 }

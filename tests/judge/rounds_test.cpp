@@ -61,6 +61,17 @@ TEST_P(Rounds, CompareSetsTheirResultAgainstTheFirstModel) {
   EXPECT_NEAR(figures["kl"].get<double>(), kl, 1e-4);
 }
 
+TEST_P(Rounds, TheCardNamesTheFirstModelAndKeepsTheCommandPrivate) {
+  using testing::HasSubstr, testing::Not;
+  ASSERT_TRUE(ended(rounds("run", {"--judge_command", "KEY=hunter2 " + kByLength}), 0));
+  ASSERT_TRUE(ended(run_program({"export", "run", "--to", "exported"}, 1, scratch_.path()), 0));
+  for (const char* folder : {"run", "exported"}) {
+    EXPECT_THAT(read_text(scratch_ / folder / "README.md"),
+                testing::AllOf(HasSubstr("models/qwen2"), HasSubstr("its own answers"), HasSubstr("\nrounds: 2\n"),
+                               HasSubstr("| `loss` | 0."), Not(HasSubstr("round-")), Not(HasSubstr("hunter2"))));
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Lora, Rounds, testing::Bool());
 
 TEST_F(Judging, AModelTiesWithItself) {
