@@ -59,13 +59,16 @@ constexpr auto kAcceptedKeys = std::to_array<std::string_view>({"alpha_pattern",
                                                                 "use_rslora"});
 
 /// Full names may be those of the decoder alone, or of its multimodal class. So may the tensors'.
-Names read_names(const ConfigFile& config, const std::string& key, const Architecture& model) {
+std::string as_named_in(const Architecture& model, std::string name) {
   constexpr std::string_view kAlone = "model.layers", kWrapped = "model.language_model.layers";
   const std::string_view other = model.is_wrapped ? kAlone : kWrapped;
+  if (name.starts_with(other)) name.replace(0, other.size(), model.names.layers);
+  return name;
+}
+
+Names read_names(const ConfigFile& config, const std::string& key, const Architecture& model) {
   Names names = config.texts(key);
-  for (std::string& name : names) {
-    if (name.starts_with(other)) name.replace(0, other.size(), model.names.layers);
-  }
+  for (std::string& name : names) name = as_named_in(model, name);
   return names;
 }
 
@@ -76,7 +79,8 @@ Selector read_selector(const ConfigFile& config, const std::string& key, const A
 }
 
 /// `layers_to_transform` narrows suffixes, but not a module that is named in full.
-Selector within_layers(const ConfigFile& config, std::string_view layers, const Selector& is_named) {
+Selector within_layers(const ConfigFile& config, const Architecture& model, const Selector& is_named) {
+  const std::string_view layers = model.names.layers;
   Names prefixes;
   for (const std::int64_t layer : config.integers("layers_to_transform")) {
     prefixes.push_back(fmt::format("{}.{}.", layers, layer));
@@ -91,7 +95,7 @@ Selector within_layers(const ConfigFile& config, std::string_view layers, const 
     config.refuse("layers_pattern",
                   fmt::format("but this model's list of layers is called '{}'. Use an adapter made for it.", list));
   }
-  return [prefixes, is_named, names = config.texts("target_modules")](const std::string& module) {
+  return [prefixes, is_named, names = read_names(config, "target_modules", model)](const std::string& module) {
     const auto holds_module = [&](const std::string& prefix) { return module.starts_with(prefix); };
     return std::find(names.begin(), names.end(), module) != names.end() ||
            (is_named(module) && std::any_of(prefixes.begin(), prefixes.end(), holds_module));
@@ -115,7 +119,7 @@ ModuleSet read_targets(const ConfigFile& config, const Architecture& architectur
   const Names names = config.texts(key);
   if (names.empty() && config.is_set("target_parameters")) return {};
   const Selector is_named =
-      within_layers(config, architecture.names.layers,
+      within_layers(config, architecture,
                     names.empty() ? by_suffixes(architecture.default_lora_targets)
                     : config.is_text(key) && is_all_linear(names.front()) ? all_linear(modules)
                                                                           : read_selector(config, key, architecture));
@@ -145,12 +149,12 @@ void refuse_old_layout(const ConfigFile& config, const Architecture& architectur
 }
 
 /// As in PEFT, the first key that matches the end of a module's name holds, and a key is a regular expression.
-void read_patterns(const ConfigFile& config, Adapter& adapter) {
+void read_patterns(const ConfigFile& config, const Architecture& model, Adapter& adapter) {
   const auto apply = [&](const char* key, const auto& set) {
     const ConfigFile patterns = config.section(key);
     ModuleSet left = adapter.targets;
     for (const std::string& pattern : patterns.keys()) {
-      const Selector is_meant = by_pattern(R"((.*\.)?()" + pattern + ")", patterns.place(pattern));
+      const Selector is_meant = by_pattern(R"((.*\.)?()" + as_named_in(model, pattern) + ")", patterns.place(pattern));
       std::erase_if(left, [&](const std::string& module) {
         if (!is_meant(module)) return false;
         set(patterns, pattern, adapter.sizes.emplace(module, adapter.size_of(module)).first->second);
@@ -375,7 +379,7 @@ Adapter read_adapter(const std::filesystem::path& folder, const Architecture& ar
   adapter.targets = read_targets(config, architecture, adapter.modules_to_save);
   add_parameters(architecture, read_names(config, "target_parameters", architecture), config.place("target_parameters"),
                  adapter);
-  read_patterns(config, adapter);
+  read_patterns(config, architecture, adapter);
   refuse_old_layout(config, architecture, adapter);
   if (adapter.dropout < 0 || adapter.dropout >= 1) {
     config.refuse("lora_dropout", "and must be at least 0 and less than 1. Correct the file.");

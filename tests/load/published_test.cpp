@@ -129,9 +129,12 @@ TEST_F(Published, AnAdapterOfTheDecoderAloneLoadsOnItsMultimodalClass) {
   Tensors tensors;
   for (const auto& [name, stored] : tensors_in(own)) tensors[alone(name)] = stored;
   Words targets = read_json_object(own / "adapter_config.json").at("target_modules");
+  const std::string stronger = targets.front();
   std::ranges::transform(targets, targets.begin(), alone);
-  const std::string other = changed(own, "other", tensors, {{"target_modules", targets}});
-  ASSERT_TRUE(ended(train("a", model, {"--adapter_name_or_path", own}), 0));
+  const std::string same = changed(own, "same", tensors_in(own), {{"alpha_pattern", {{stronger, 4096}}}});
+  const std::string other =
+      changed(own, "other", tensors, {{"target_modules", targets}, {"alpha_pattern", {{alone(stronger), 4096}}}});
+  ASSERT_TRUE(ended(train("a", model, {"--adapter_name_or_path", same}), 0));
   ASSERT_TRUE(ended(train("b", model, {"--adapter_name_or_path", other}), 0));
   expect_same_steps(scratch_ / "a", scratch_ / "b");
 }
