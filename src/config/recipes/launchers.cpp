@@ -255,6 +255,7 @@ std::int64_t gpus_per_row(const Recipe& recipe) {
   for (const KeyList synonyms :
        {"context_parallel_degree context_parallel_size cp_degree cp_size sequence_parallel_degree "
         "sequence_parallel_size",
+        "pipeline_model_parallel_size",
         "deepspeed_autotp_size tensor_model_parallel_size tensor_parallel_degree tensor_parallel_size tp_size"}) {
     double ways = 1;
     for (const std::string_view key : names_in(synonyms)) {
