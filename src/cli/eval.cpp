@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "src/cli/named_run.hpp"
+#include "src/config/option_table.hpp"
+#include "src/config/option_value.hpp"
 #include "src/train/prepared_run.hpp"
 
 namespace dpo::cli {
@@ -29,6 +32,31 @@ void note_reference(const Call& call, const RunSpec& spec, const std::optional<R
                   remedy));
 }
 
+/// The run keeps its model, its template and its data.
+void change_objective(Options& run, const Options& asked) {
+  const ObjectiveOptions own = std::exchange<ObjectiveOptions>(run, asked);
+  run.sync_ref_model = own.sync_ref_model;
+  run.router_aux_loss_coef = own.router_aux_loss_coef;
+  // KTO's loss depends on its groups, and these are the ones that were checked for it.
+  run.per_device_train_batch_size = asked.per_device_train_batch_size;
+  run.global_batch_size = asked.global_batch_size;
+  run.batch_unit = asked.batch_unit;
+}
+
+/// The reference may be another than the run's. The policy is the one that was trained.
+void take_model_flags(const Call& call, RunIdentity& run, const Options& options) {
+  const std::set<std::string>& given = call.invocation.given;
+  if (given.contains("ref_model_name_or_path")) run.set_reference(options.ref_model_name_or_path);
+  if (given.contains("ref_quantization")) run.options.ref_quantization = options.ref_quantization;
+  for (const char* name : {"load_in_4bit", "load_in_8bit", "adapter_name_or_path"}) {
+    const OptionSpec& option = *find_option(name);
+    if (!given.contains(name) || value_text(call.invocation.options, option) == value_text(run.options, option))
+      continue;
+    call.say(fmt::format("note: {} has no effect: a run is scored as it was trained. It does apply to the run's export",
+                         name));
+  }
+}
+
 std::string json_number(double value) { return std::isfinite(value) ? fmt::format("{}", value) : "null"; }
 
 void print_results(const Call& call, std::span<const ExampleResult> results, const Options& options) {
@@ -51,18 +79,15 @@ void print_results(const Call& call, std::span<const ExampleResult> results, con
 void eval(const Call& call) {
   const std::set<std::string>& given = call.invocation.given;
   std::optional<Result> trained = run_in(call, call.invocation.options.model_name_or_path);
-  const ObjectiveOptions& asked = call.invocation.options;
+  const Options& asked = call.invocation.options;
   if (trained && (given.contains("objective") || given.contains("config")) &&
       trained->identity.options.objective != asked.objective) {
-    // The run keeps its model, its template and its data. With another head, it is a model like any other.
-    ObjectiveOptions& own = trained->identity.options;
-    if (is_reward(own) || is_reward(asked)) {
-      trained.reset();
-    } else {
-      own = asked;
-    }
+    // With another head, a run is a model like any other.
+    is_reward(trained->identity.options) || is_reward(asked) ? trained.reset()
+                                                             : change_objective(trained->identity.options, asked);
   }
-  Options options = trained ? with_defaults_of(*trained, call.invocation) : call.invocation.options;
+  Options options = trained ? with_defaults_of(*trained, call.invocation) : asked;
+  if (trained) take_model_flags(call, trained->identity, options);
   options.shuffle = false;
   if (options.json) options.ld_alpha.reset();  // it shapes the loss, and a pair's line has plain sums and no loss
   PreparedRun run(call.world, options, PreparedRun::Use::evaluate, call.speaker(), trained ? &*trained : nullptr);

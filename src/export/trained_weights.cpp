@@ -114,7 +114,7 @@ AdapterOnBase open_with_base(const RankContext& context, const TrainedWeights& t
     const Options options = base_options(folder, trained.identity.options, flags);
     const Base base = open_base(options, folder);
     const ModelSpec& model = base.model;
-    if (flags.original_base && model.format != Format::dense) {
+    if (flags.original_base && model.format != Format::dense && !is_native(model.format)) {
       throw InputError(
           fmt::format("--original_base: {} is stored quantized. Name its original in --model_name_or_path.",
                       options.model_name_or_path));

@@ -80,8 +80,7 @@ Json compare_with_reference(const World& world, Options options, std::optional<R
     RunIdentity& run = trained->identity;
     if (!uses_reference(run.options)) run.options.ref_quantization = "same";
     score_single_answers(run.options);
-    if (run.options.ref_model_name_or_path != options.ref_model_name_or_path) run.reference = {};
-    run.options.ref_model_name_or_path = options.ref_model_name_or_path;
+    run.set_reference(options.ref_model_name_or_path);
   }
   const Result* result = trained ? &*trained : nullptr;
   const Samples samples = [&] {

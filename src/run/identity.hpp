@@ -34,6 +34,12 @@ struct RunIdentity {
   std::uint64_t data = 0;
   ModelIdentity model, adapter, reference;
   std::uint64_t evaluation = 0;  ///< only if it chooses the best model
+
+  /// For scoring the run's result against another reference, which is then not checked for changes.
+  void set_reference(const std::string& name) {
+    if (name != options.ref_model_name_or_path) reference = {};
+    options.ref_model_name_or_path = name;
+  }
 };
 
 /// One entry, such as "beta: 0.1 -> 0.05", for each thing that makes them different runs.

@@ -316,7 +316,7 @@ Job Setup::job(const Hardware& hardware, bool trains) {
   const bool asks_float32 = !options_.bf16 && options_.dtype == "float32";
   job.compute_type = hardware.is_gpu && !asks_float32 ? DType::bfloat16 : DType::float32;
   if (const Format asked = asked_format(options_);
-      is_flexible(job.policy.architecture) && job.policy.format != Format::mxfp4) {
+      is_flexible(job.policy.architecture) && (job.policy.format != Format::mxfp4 || job.policy.merged)) {
     if (asked != Format::dense) job.policy.format = asked;
   } else if (asked != Format::dense && asked != job.policy.format) {
     notes.push_back(fmt::format("{} is already quantized, and is used as it is stored", options_.model_name_or_path));

@@ -220,6 +220,39 @@ TEST_F(Experts, ARunScoresAlikeUnderAnotherObjective) {
   EXPECT_THAT(scores("run", {"--objective", "dpo"}), near(own));
 }
 
+TEST_F(Experts, ARunTakesAnotherReferenceButKeepsItsPolicy) {
+  ASSERT_TRUE(ended(train("other", model("qwen3_moe"), {"--learning_rate", "0.01"}), 0));
+  for (const char* objective : {"sft", "dpo"}) {
+    ASSERT_TRUE(ended(train(objective, model("qwen3_moe"), kOnExperts + Words{"--objective", objective}), 0));
+    const Words flags = {"--objective", "dpo", "--ref_model_name_or_path", "other", "--load_in_4bit", "--json"};
+    const Outcome outcome = run("eval", objective, flags);
+    ASSERT_TRUE(ended(outcome, 0, "load_in_4bit has no effect"));
+    std::vector<double> references;
+    for (const Json& pair : outcome.json_lines()) references.push_back(pair.at("ref_logp_chosen"));
+    EXPECT_THAT(references, near(scores("other")));
+  }
+}
+
+TEST_F(Experts, KtoScoresARunInGroupsOfItsOwn) {
+  const Words alone = {"--objective", "sft", "--per_device_train_batch_size", "1", "--learning_rate", "0.01"};
+  ASSERT_TRUE(ended(train("run", model("qwen3_moe"), alone), 0));
+  const auto figures = [&](const Words& more) {
+    return run_program(Words{"eval", "--model_name_or_path", "run", "--objective", "kto"} + more, 1, scratch_.path())
+        .out;
+  };
+  EXPECT_THAT(figures({}), testing::HasSubstr("kl"));
+  EXPECT_EQ(figures({}), figures({"--per_device_train_batch_size", "8"}));
+}
+
+TEST_F(Experts, AMergedAdapterOnMxfp4IsQuantizedWhenAsked) {
+  ASSERT_TRUE(ended(train("first", model("gpt_oss_mxfp4"), {"--use_peft", "--lora_target_modules", "q_proj"}), 0));
+  const Outcome second = train("second", "first", kOnExperts + Words{"--load_in_4bit"});
+  ASSERT_TRUE(ended(second, 0));
+  EXPECT_THAT(second.err, testing::Not(testing::HasSubstr("already quantized")));
+  EXPECT_TRUE(
+      ended(run_program({"export", "second", "--merge", "--original_base", "--to", "merged"}, 1, scratch_.path()), 0));
+}
+
 TEST_F(Experts, RefuseWhatPeftDoes) {
   const std::vector<std::pair<Words, std::string>> cases = {
       {{"--lora_target_modules", "q_proj", "gate_proj"}, "Name both, or neither"},
