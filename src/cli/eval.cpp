@@ -43,12 +43,17 @@ void change_objective(Options& run, const Options& asked) {
   run.batch_unit = asked.batch_unit;
 }
 
-/// The reference may be another than the run's. The policy is the one that was trained.
+/// The loss and the reference may be others than the run's. The policy is the one that was trained.
 void take_model_flags(const Call& call, RunIdentity& run, const Options& options) {
   const std::set<std::string>& given = call.invocation.given;
+  run.options.loss_type = options.loss_type;  // which says whether there is a reference
+  run.options.per_device_train_batch_size = options.per_device_train_batch_size;  // the router's loss is by groups
+  run.options.global_batch_size = options.global_batch_size;
+  if (given.contains("router_aux_loss_coef")) run.options.router_aux_loss_coef = options.router_aux_loss_coef;
   if (given.contains("ref_model_name_or_path")) run.set_reference(options.ref_model_name_or_path);
   if (given.contains("ref_quantization")) run.options.ref_quantization = options.ref_quantization;
-  for (const char* name : {"load_in_4bit", "load_in_8bit", "adapter_name_or_path"}) {
+  for (const char* name :
+       {"load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type", "use_bnb_nested_quant", "adapter_name_or_path"}) {
     const OptionSpec& option = *find_option(name);
     if (!given.contains(name) || value_text(call.invocation.options, option) == value_text(run.options, option))
       continue;
@@ -80,7 +85,7 @@ void eval(const Call& call) {
   const std::set<std::string>& given = call.invocation.given;
   std::optional<Result> trained = run_in(call, call.invocation.options.model_name_or_path);
   const Options& asked = call.invocation.options;
-  if (trained && (given.contains("objective") || given.contains("config")) &&
+  if (trained && (given.contains("objective") || given.contains("loss_type") || given.contains("config")) &&
       trained->identity.options.objective != asked.objective) {
     // With another head, a run is a model like any other.
     is_reward(trained->identity.options) || is_reward(asked) ? trained.reset()
@@ -92,6 +97,11 @@ void eval(const Call& call) {
   if (options.json) options.ld_alpha.reset();  // it shapes the loss, and a pair's line has plain sums and no loss
   PreparedRun run(call.world, options, PreparedRun::Use::evaluate, call.speaker(), trained ? &*trained : nullptr);
   note_reference(call, run.spec(), trained);
+  if (run.spec().job.policy.draws_score_head()) {
+    call.say(fmt::format(
+        "note: {} is a language model, so its score head is drawn from the seed, and its scores mean nothing",
+        options.model_name_or_path));
+  }
   const std::vector<ExampleResult> results = run.load().evaluate();
   print_results(call, results, options);
   const auto broken = std::ranges::count_if(results, [&](const ExampleResult& result) {

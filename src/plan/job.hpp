@@ -37,6 +37,10 @@ struct ModelSpec {
   /// The base's. What a merge changes cannot keep the checkpoint's FP8 or MXFP4.
   [[nodiscard]] ParameterList parameters() const;
   [[nodiscard]] bool has_dora() const { return adapter && adapter->is_dora; }
+  /// Whether its score head is new, and no adapter brings a trained one.
+  [[nodiscard]] bool draws_score_head() const {
+    return as_stored && !(merged && merged->base.has_score_head) && adapter_folder.empty();
+  }
   /// Makes a reward model of it, unless it is one.
   void add_score_head() {
     if (architecture.has_score_head) return;

@@ -329,8 +329,7 @@ Job Setup::job(const Hardware& hardware, bool trains) {
                     "adapter further instead, give it as adapter_name_or_path, and {} as model_name_or_path",
                     merged->folder.string(), merged->base.name));
   }
-  const bool has_trained_head = job.policy.merged && job.policy.merged->base.has_score_head;
-  if (trains && job.policy.as_stored && !has_trained_head && job.policy.adapter_folder.empty())
+  if (trains && job.policy.draws_score_head())
     notes.push_back(
         fmt::format("{} is a language model, so a new score head is drawn from the seed", options_.model_name_or_path));
   if (job.trains_all() && is_native(job.policy.format)) job.policy.format = Format::dense;

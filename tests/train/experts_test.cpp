@@ -233,6 +233,25 @@ TEST_F(Experts, ARunTakesAnotherReferenceButKeepsItsPolicy) {
   }
 }
 
+TEST_F(Experts, ARunScoresAsItsExportUnderAnotherLoss) {
+  const auto loss = [&](const char* folder, const Words& flags) {
+    const Outcome outcome = run("eval", folder, flags);
+    EXPECT_TRUE(ended(outcome, 0));
+    return std::stod(outcome.out.substr(outcome.out.find("\nloss ") + 6));
+  };
+  for (const auto& [trained, asked] :
+       std::vector<std::pair<Words, Words>>{{{"--loss_type", "simpo"}, {"--loss_type", "sigmoid"}},
+                                            {{"--objective", "sft"}, {"--loss_type", "ipo"}},
+                                            {{}, {"--loss_type", "orpo", "--router_aux_loss_coef", "0.5"}}}) {
+    ASSERT_TRUE(ended(train("run", model("qwen3_moe"), kOnExperts + trained + Words{"--overwrite_output_dir"}), 0));
+    ASSERT_TRUE(ended(run_program({"export", "run", "--to", "exported"}, 1, scratch_.path()), 0));
+    EXPECT_NEAR(loss("run", asked), loss("exported", asked + Words{"--ref_model_name_or_path", model("qwen3_moe")}),
+                1e-3)
+        << asked[1];
+  }
+  EXPECT_TRUE(ended(run("eval", "run", {"--objective", "reward"}), 0, "its scores mean nothing"));
+}
+
 TEST_F(Experts, KtoScoresARunInGroupsOfItsOwn) {
   const Words alone = {"--objective", "sft", "--per_device_train_batch_size", "1", "--learning_rate", "0.01"};
   ASSERT_TRUE(ended(train("run", model("qwen3_moe"), alone), 0));
