@@ -66,13 +66,13 @@ FileContents trained_sidecars(const fs::path& folder, bool is_adapter) {
 
 /// Adds the model card to the draft, and returns the command that serves the export.
 std::string describe(const TrainedWeights& trained, const fs::path& draft, const fs::path& to, const Say& say) {
-  const Json adapter = adapter_config_in(draft);
-  const bool needs_merge = is_served_merged(adapter);  // which starts from the run
   Options options = trained.identity.options;
-  options.output_dir = needs_merge ? trained.folder : to;
+  options.output_dir = to;
   const auto [metrics, pairs] = FinalFigures::in(trained.folder);
-  const ModelCard card(options, adapter, pairs);
-  if (!needs_merge) add_model_card(draft, to, card.text(metrics), say);
+  const ModelCard card(options, adapter_config_in(draft),
+                       {pairs, trained.is_stacked(), trained.folder, trained.working_dir,
+                        trained.checkpoint ? trained.checkpoint->position.step : 0});
+  add_model_card(draft, to, card.text(metrics), say);
   return card.vllm_command();
 }
 

@@ -47,21 +47,24 @@ std::string as_code(const std::string& name) {
 }
 
 /// The Hub refuses a card whose metadata holds a path in place of a name.
-bool is_hub_name(const std::string& name) {
+bool is_hub_name(const std::string& name, const fs::path& working_dir = {}) {
   std::error_code absent;
   return has_only(name, "/._-") && std::ranges::count(name, '/') <= 1 && !name.starts_with('/') &&
-         !name.starts_with('.') && !fs::exists(name, absent);
+         !name.starts_with('.') && !fs::exists(name, absent) && !fs::exists(working_dir / name, absent);
 }
 
-std::string serving(const Options& options, const Json& adapter, const std::string& folder) {
+std::string serving(const Options& options, const Json& adapter, const std::string& folder, const fs::path& source) {
   const char* runner = is_reward(options) ? " --runner pooling" : "";
   if (adapter.is_null()) return "vllm serve " + shell_word(folder) + runner;
-  if (is_served_merged(adapter)) {
-    return fmt::format("dpo_hpc export {} --merge --to merged && vllm serve merged{}", shell_word(folder), runner);
+  // vLLM loads neither of these, and a merge starts from the run.
+  if (!adapter.value("modules_to_save", Json()).empty() || adapter.value("use_dora", false)) {
+    return fmt::format("dpo_hpc export {} --merge --to merged && vllm serve merged{}",
+                       shell_word(source.empty() ? folder : fs::weakly_canonical(source).string()), runner);
   }
-  const std::string& base = options.model_name_or_path;
+  const std::string base = adapter.at("base_model_name_or_path");
   std::string line = "vllm serve " + shell_word(is_hub_name(base) ? base : fs::absolute(base).string());
-  if (options.model_revision != "main") line += " --revision " + shell_word(options.model_revision);
+  if (const Json revision = adapter.value("revision", Json()); revision.is_string())
+    line += " --revision " + shell_word(revision.get<std::string>());
   if (options.load_in_4bit) line = "pip install vllm-bnb-plugin && " + line + " --quantization bitsandbytes";
   std::int64_t largest = adapter.at("r");
   for (const Json& rank : adapter.value("rank_pattern", Json())) largest = std::max(largest, rank.get<std::int64_t>());
@@ -98,14 +101,22 @@ std::string examples_of(const Options& options, std::int64_t pairs) {
   return fmt::format("{}{}s", pairs > 0 ? fmt::format("{} ", pairs) : "", example_noun(options));
 }
 
-std::string metadata(const Options& options, bool is_adapter) {
+std::string which_weights(const Options& options, bool is_adapter, const Provenance& provenance) {
+  std::string text;
+  if (is_adapter && provenance.is_stacked)
+    text = fmt::format(" It includes the adapter {}, which the run started from.", as_code(options.model_name_or_path));
+  if (provenance.checkpoint_step > 0)
+    return text + fmt::format(" The weights and the metrics are those of step {}.", provenance.checkpoint_step);
+  return options.load_best_model_at_end ? text + " The weights are those of its best evaluation." : text;
+}
+
+std::string metadata(const Options& options, const std::string& base, bool is_adapter, const fs::path& working_dir) {
   std::string text =
       fmt::format("library_name: {}\npipeline_tag: {}\ntags: [{}, dpo_hpc]\n", is_adapter ? "peft" : "transformers",
                   is_reward(options) ? "text-classification" : "text-generation", options.objective);
-  const std::string& base = options.model_name_or_path;
-  if (is_hub_name(base)) text += fmt::format("base_model: \"{}\"\n", base);
+  if (is_hub_name(base, working_dir)) text += fmt::format("base_model: \"{}\"\n", base);
   std::vector<std::string> data = data_names(options);
-  std::erase_if(data, [](const std::string& name) { return !is_hub_name(name); });
+  std::erase_if(data, [&](const std::string& name) { return !is_hub_name(name, working_dir); });
   if (!data.empty()) text += fmt::format("datasets: [\"{}\"]\n", fmt::join(data, "\", \""));
   return text;
 }
@@ -128,24 +139,22 @@ std::string chief_options(const Options& options) {
 
 }  // namespace
 
-ModelCard::ModelCard(Options options, const Json& adapter, std::int64_t pairs) {
+ModelCard::ModelCard(Options options, const Json& adapter, const Provenance& provenance) {
   const bool is_adapter = !adapter.is_null();
-  if (is_adapter) {  // where the run started from an adapter, the result holds both, on the first one's base
-    options.model_name_or_path = adapter.at("base_model_name_or_path");
-    options.model_revision = adapter.value("revision", "main");
-  }
+  const std::string base =
+      is_adapter ? adapter.at("base_model_name_or_path").get<std::string>() : options.model_name_or_path;
   fs::path folder = fs::weakly_canonical(fs::absolute(options.output_dir));
   if (!folder.has_filename()) folder = folder.parent_path();
   std::vector<std::string> data = data_names(options);
   std::ranges::transform(data, data.begin(), as_code);
-  vllm_command_ = serving(options, adapter, folder);
+  vllm_command_ = serving(options, adapter, folder, provenance.source);
   before_metrics_ = fmt::format(
       R"(---
 {}---
 
 # {}
 
-{} {}, trained {} on {} of {}.
+{} {}, trained {} on {} of {}.{}
 
 ## Serving
 
@@ -157,15 +166,15 @@ In this folder:
 {}
 ## Final metrics
 
-Of the last step, and of the last evaluation (`eval_`) if there was one. The run's `metrics.h5` has every step.{}
+Of the last step, and of the last evaluation (`eval_`) if there was one. The run's `metrics.h5` has every step.
 
 | Metric | Value |
 |---|---|
 )",
-      metadata(options, is_adapter), as_text(folder.filename()), is_adapter ? "A LoRA adapter for" : "All weights of",
-      as_code(options.model_name_or_path), method_of(options), examples_of(options, pairs), fmt::join(data, ", "),
-      serving(options, adapter, "."), loading(options, adapter),
-      options.load_best_model_at_end ? "\nThe run's result has the weights of its best evaluation." : "");
+      metadata(options, base, is_adapter, provenance.working_dir), as_text(folder.filename()),
+      is_adapter ? "A LoRA adapter for" : "All weights of", as_code(base), method_of(options),
+      examples_of(options, provenance.pairs), fmt::join(data, ", "), which_weights(options, is_adapter, provenance),
+      serving(options, adapter, ".", provenance.source), loading(options, adapter));
   options.judge_command.clear();  // a card is published, and a command may hold a key
   after_metrics_ =
       fmt::format("\n## Options\n\nThe run's `run.yaml` has all of them.\n\n```yaml\n{}```\n", chief_options(options));
@@ -184,10 +193,6 @@ std::string ModelCard::text(const Metrics& metrics) const {
 
 Json adapter_config_in(const fs::path& folder) {
   return is_taken(folder / kAdapterConfig) ? read_json_object(folder / kAdapterConfig) : Json();
-}
-
-bool is_served_merged(const Json& adapter) {
-  return !adapter.is_null() && (!adapter.value("modules_to_save", Json()).empty() || adapter.value("use_dora", false));
 }
 
 FinalFigures FinalFigures::in(const fs::path& run) try {

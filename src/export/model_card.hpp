@@ -10,11 +10,20 @@
 
 namespace dpo {
 
+/// What a card tells that neither the options nor the adapter's settings do.
+struct Provenance {
+  std::int64_t pairs = 0;             ///< 0 if not known
+  bool is_stacked = false;            ///< whether the run started from an adapter, which a trained one then includes
+  std::filesystem::path source;       ///< of an export: the run or the checkpoint
+  std::filesystem::path working_dir;  ///< of an export: where the run's relative paths start
+  std::int64_t checkpoint_step = 0;   ///< 0 for a run's result
+};
+
 /// What a result says of itself. Only the constructor looks at the file system.
 class ModelCard {
  public:
-  /// Of the result in `options.output_dir`. `adapter` is its adapter_config.json, or null; `pairs` is 0 if not known.
-  ModelCard(Options options, const Json& adapter, std::int64_t pairs);
+  /// Of the result in `options.output_dir`. `adapter` is its adapter_config.json, or null.
+  ModelCard(Options options, const Json& adapter, const Provenance& provenance);
 
   /// `README.md`, with the metadata that the Hub reads.
   [[nodiscard]] std::string text(const Metrics& metrics) const;
@@ -27,8 +36,6 @@ class ModelCard {
 
 /// Null if `folder` holds a whole model.
 Json adapter_config_in(const std::filesystem::path& folder);
-/// Whether the adapter is DoRA or has `modules_to_save`, which vLLM does not load.
-bool is_served_merged(const Json& adapter);
 
 /// The last values in a run's log.
 struct FinalFigures {

@@ -30,7 +30,8 @@ ResultWriter::ResultWriter(const World& world, const Options& options, const Mod
     sidecar_files_ = dpo::sidecar_files(policy.folder, tokenizer_folder, settings);
     if (policy.adapter)
       sidecar_files_.merge(adapter_settings(policy, {options.model_name_or_path, options.model_revision}));
-    card_.emplace(options, policy.adapter ? Json::parse(sidecar_files_.at(kAdapterConfig)) : Json(), pairs);
+    card_.emplace(options, policy.adapter ? Json::parse(sidecar_files_.at(kAdapterConfig)) : Json(),
+                  Provenance{pairs, policy.merged.has_value()});
   });
 }
 

@@ -129,7 +129,8 @@ void publish(const Round& round, const Options& options, RunFolder& folder, cons
     fs::copy_file(round.folder / file.name, draft.path() / file.name);
   }
   const auto [metrics, pairs] = FinalFigures::in(round.folder);
-  const ModelCard card(options, adapter_config_in(draft.path()), pairs);
+  const ModelCard card(options, adapter_config_in(draft.path()),
+                       {pairs, trained_adapter_in(round.folder) != round.folder});
   add_model_card(draft.path(), folder.path(), card.text(metrics), say);
   for (const std::string& note : folder.publish(draft.path())) say("note: " + note);
   folder.finish();

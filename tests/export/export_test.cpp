@@ -157,6 +157,26 @@ TEST_F(Export, WithoutPythonARunPrintsTheCommandsThatTrackAndUploadIt) {
   EXPECT_TRUE(ended(run, 0, "dpo_hpc_push " + run_.string() + R"( '--hub_model_id=team/it'\''s')"));
 }
 
+TEST_F(Export, TheCardSaysWhichWeightsTheseAre) {
+  const auto done = [&](const Words& words, const char* folder = ".") {
+    return ended(run_program(words, 1, scratch_ / folder), 0);
+  };
+  scratch_.write("pairs.jsonl", read_text(golden_dir() / "data/standard.jsonl"));
+  const Words lora = {"--dataset_name", "pairs.jsonl", "--use_peft", "--max_steps", "2", "--save_steps", "1"};
+  ASSERT_TRUE(done(lora + Words{"--model_name_or_path", golden_dir() / "models/llama", "--output_dir", "runs/first"}));
+  ASSERT_TRUE(done(lora + Words{"--model_name_or_path", "runs/first", "--output_dir", "runs/second"} +
+                   Words{"--lora_modules_to_save", "lm_head"}));
+  ASSERT_TRUE(done({"export", "second/checkpoint-1", "--to", "adapter"}, "runs"));
+  ASSERT_TRUE(done({"export", "second", "--merge", "--to", "merged"}, "runs"));
+  const auto names_the_first = testing::AllOf(HasSubstr("models/llama"), HasSubstr("includes the adapter `runs/first`"),
+                                              HasSubstr("\nmodel_name_or_path: runs/first\n"));
+  EXPECT_THAT(read_text(scratch_ / "runs/second/README.md"), names_the_first);
+  EXPECT_THAT(read_text(scratch_ / "runs/adapter/README.md"),
+              testing::AllOf(names_the_first, HasSubstr("of step 1."), HasSubstr("/runs/second/checkpoint-1 --merge")));
+  EXPECT_THAT(read_text(scratch_ / "runs/merged/README.md"),
+              testing::Not(testing::AnyOf(HasSubstr("\nbase_model:"), HasSubstr("\ndatasets:"), HasSubstr("of step"))));
+}
+
 TEST_F(Export, NamesStayTextInTheCard) {
   const fs::path run = scratch_ / "<script>";
   const fs::path data = scratch_.write("`<img src=x>`.jsonl", read_text(golden_dir() / "data/standard.jsonl"));
