@@ -90,9 +90,10 @@ TEST(Steps, EachEpochIsASeededPermutation) {
 
 TEST(Steps, SixteenRanksAreBalancedOnChatLengths) {
   Options options;
-  options.lengths = public_dir() / "../bench/chat.csv";
-  if (!std::filesystem::exists(options.lengths)) GTEST_SKIP() << options.lengths << " is absent";
-  const Architecture model = read_architecture(public_dir() / "model-configs/Llama-3.1-8B");
+  options.lengths = source_dir() / "tests/bench/lengths/chat.csv";
+  const std::filesystem::path folder = public_dir() / "model-configs/Llama-3.1-8B";
+  if (!exists(folder)) GTEST_SKIP() << folder << " is absent";
+  const Architecture model = read_architecture(folder);
   const Examples pairs = pairs_of_lengths(options, model.vocabulary);
   const ModelCost model_cost(model);
   std::vector<double> costs;
