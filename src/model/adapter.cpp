@@ -270,12 +270,6 @@ LoraSize Adapter::size_of(const std::string& module) const {
   return own != sizes.end() ? own->second : LoraSize{rank, alpha};
 }
 
-std::int64_t Adapter::largest_rank() const {
-  std::int64_t largest = rank;
-  for (const auto& [module, size] : sizes) largest = std::max(largest, size.rank);
-  return largest;
-}
-
 float Adapter::scale_of(const std::string& module) const {
   const LoraSize size = size_of(module);
   const auto divisor = static_cast<double>(size.rank);

@@ -53,7 +53,6 @@ struct Adapter {
   /// The largest on routed experts, or 0.
   [[nodiscard]] std::int64_t experts_rank() const;
   [[nodiscard]] LoraSize size_of(const std::string& module) const;
-  [[nodiscard]] std::int64_t largest_rank() const;
   /// alpha / rank, or alpha / sqrt(rank) if rank-stabilized.
   [[nodiscard]] float scale_of(const std::string& module) const;
 };
