@@ -10,6 +10,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdio>
+#include <ctime>
 #include <mutex>
 #include <string_view>
 #include <vector>
@@ -31,6 +32,7 @@ std::atomic<std::int64_t> exchanges = 0;
 std::atomic<double> expected_step = 0;
 std::atomic<const char*> limited_what = nullptr;
 std::atomic<double> limited_since = kNever;
+std::atomic<int> readings = 0;
 
 std::mutex probes_mutex;
 std::vector<const std::function<std::string()>*> probes;
@@ -39,6 +41,16 @@ std::vector<const std::function<std::string()>*> probes;
 double step_allowance(double patience) {
   return longest_step == kNever ? std::max(10 * patience, 30 * expected_step)
                                 : std::max(5 * patience, 30 * longest_step);
+}
+
+/// The processor time of all threads but the calling one.
+double seconds_of_other_threads() {
+  const auto seconds_on = [](clockid_t clock) {
+    timespec time{};
+    clock_gettime(clock, &time);
+    return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+  };
+  return seconds_on(CLOCK_PROCESS_CPUTIME_ID) - seconds_on(CLOCK_THREAD_CPUTIME_ID);
 }
 
 std::string probed_fault() {
@@ -51,6 +63,7 @@ std::string probed_fault() {
 
 struct Beat {
   std::int64_t exchanges = 0;
+  double idle_seconds = 0;  ///< while reading
   double stuck_seconds = 0;
   std::array<char, 48> stuck_in{};
   bool is_last = false;
@@ -85,6 +98,7 @@ class Watchdog::Patrol {
     std::condition_variable_any stopped;
     for (double before = seconds_running();;) {
       const bool is_leaving = stop.stop_requested();
+      note_work();
       if (exchange_beats(is_leaving)) return;
       if (limit_ > 0) check_silence();
       if (limit_ > 0 && world_.leads()) check_progress();
@@ -101,8 +115,16 @@ class Watchdog::Patrol {
   }
 
  private:
+  void note_work() {
+    constexpr double kLeastShare = 1e-3;  // of a core: more than libraries' idle threads, less than a slow disk
+    const double used = seconds_of_other_threads();
+    if (readings > 0 && used - used_by_then_ <= kLeastShare * (awake - busy_at_)) return;
+    busy_at_ = awake;
+    used_by_then_ = used;
+  }
+
   [[nodiscard]] Beat own_beat(bool is_last) const {
-    Beat beat{.exchanges = exchanges, .is_last = is_last};
+    Beat beat{.exchanges = exchanges, .idle_seconds = awake - busy_at_, .is_last = is_last};
     const auto note = [&](const char* what, double since, double allowance) {
       if (what == nullptr || since == kNever || awake - since <= allowance) return;
       beat.stuck_seconds = awake - since;
@@ -169,6 +191,10 @@ class Watchdog::Patrol {
       behind = peer.heard;
       slowest = peer.rank;
     }
+    if (behind.idle_seconds > 10 * limit_) {  // a rank that is ahead may sleep while it waits
+      give_up(fmt::format("{} has read nothing for {:.0f} s, so a file system may have hung", name(slowest),
+                          behind.idle_seconds));
+    }
     if (stuck.stuck_seconds == 0) return;
     give_up(fmt::format("{} has been stuck for {:.0f} s: {}", stuck.stuck_in.data(), stuck.stuck_seconds,
                         are_level ? "every rank is at the same point, so a GPU or the network has hung"
@@ -229,6 +255,8 @@ class Watchdog::Patrol {
   double calm_at_ = 0;
   double sound_at_ = 0;
   double working_at_ = 0;
+  double busy_at_ = 0;
+  double used_by_then_ = 0;
 };
 
 Watchdog::Watchdog(const World& world)
@@ -253,6 +281,10 @@ Watchdog::Limited::~Limited() {
   limited_what = outer_what_;
   limited_since = outer_since_;
 }
+
+Watchdog::Reading::Reading() { ++readings; }
+
+Watchdog::Reading::~Reading() { --readings; }
 
 Watchdog::Probe::Probe(std::function<std::string()> ask) : ask_(std::move(ask)) {
   const std::lock_guard lock(probes_mutex);

@@ -48,6 +48,15 @@ class Watchdog {
     double outer_since_;
   };
 
+  /// Marks reading, which may take any time. A rank that uses no processor for long is stuck there.
+  class Reading {
+   public:
+    Reading();
+    ~Reading();
+    Reading(const Reading&) = delete;
+    Reading& operator=(const Reading&) = delete;
+  };
+
   /// While one exists, the watchdog's thread keeps calling `ask`, and ends the job once that names a fault.
   class Probe {
    public:

@@ -1,5 +1,6 @@
 #include "src/train/models.hpp"
 
+#include "mpi/watchdog.hpp"
 #include "src/load/loader.hpp"
 
 namespace dpo {
@@ -56,6 +57,7 @@ const Adapter* adapter_of(const ModelSpec& model) { return model.adapter ? &*mod
 Models::Models(const RankContext& context, const Job& job, const Buffers& buffers, const Sources& sources,
                const AdamSettings& adam)
     : job_(job) {
+  const Watchdog::Reading reading;
   const Loader loader(context, buffers.loading_scratch, buffers.loading_stage);
   const bool is_synced = job.reference_kind == ReferenceKind::synced;
   const auto make = [&](std::optional<WeightStore>& store, const std::optional<StoreBuffers>& memory,

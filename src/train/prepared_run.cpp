@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "kernels/errors.hpp"
+#include "mpi/watchdog.hpp"
 #include "src/data/lengths.hpp"
 #include "src/plan/explanation.hpp"
 #include "src/run/run_files.hpp"
@@ -22,6 +23,7 @@ Options PreparedRun::model_options(const Result& trained, const Options& now) {
 PreparedRun::PreparedRun(const World& world, Options options, Use use, Say say, const Result* trained,
                          const Checkpoint* checkpoint)
     : world_(world), options_(std::move(options)), say_(std::move(say)), machine_(world, options_) {
+  const Watchdog::Reading reading;
   if (use == Use::sample || use == Use::sample_training || use == Use::sample_both || use == Use::bench_sampling) {
     prepare_sampling(use, trained, checkpoint);
     return;
@@ -145,15 +147,18 @@ void PreparedRun::set_evaluation(Examples examples) {
 const RankContext& PreparedRun::context() {
   if (context_) return *context_;
   if (machine_.hidden_gpus()) say_("warning: " + *machine_.hidden_gpus());
-  const int split = spec_->plan.main.layout.expert_parallel;
+  const int split = spec_->plan.main.layout.expert_parallel, sharers = spec_->plan.main.layout.context_ranks();
   std::vector<GroupUse> groups;
   if (split > 1) groups = {{Group::consecutive(split), /*with_all_to_all=*/true}, {Group::strided(split)}};
+  if (sharers > 1) groups.push_back({Group::consecutive(sharers)});
   context_.emplace(machine_.start(groups));
   // Any later plan must do with the groups that are open.
   if (spec_->job.experts() > 0) options_.expert_parallel = spec_->options.expert_parallel = split;
   if (spec_->hardware != machine_.hardware()) {
     spec_->hardware = machine_.hardware();
-    spec_->plan = make_plan(spec_->job, spec_->workload, spec_->hardware, spec_->options);
+    Options alike = spec_->options;
+    if (sharers > 1) alike.context_parallel = sharers;
+    spec_->plan = make_plan(spec_->job, spec_->workload, spec_->hardware, alike);
     say_(fmt::format("note: NCCL took {} of a GPU, which is more than was planned", in_units(machine_.nccl_bytes())));
     if (spec_->plan.fits()) say_(describe(spec_->plan, spec_->job, spec_->workload, spec_->hardware));
   }

@@ -21,7 +21,9 @@ Trainer::Trainer(const RankContext& context, const RunSpec& spec, const Say& say
   if (plan.reference) reference->complete_alone(context, *plan.reference);
   engine_.emplace(context, spec.job, spec.sources, plan.main, spec.workload, spec.hardware, options_);
   if (!reference) return;
+  Watchdog::expect_steps_of(plan.main.step_seconds / 3);  // a forward pass is at most that much of a step
   reference->complete(*engine_);
+  Watchdog::expect_steps_of(plan.main.step_seconds);
   context.backend.take_delays();  // they are no part of the first step
   training_reference_ = reference->scores_of(spec.training);
   evaluation_reference_ = reference->scores_of(spec.evaluation);

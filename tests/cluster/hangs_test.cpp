@@ -1,6 +1,7 @@
 // A job ends, with a message, wherever one of its ranks stops. Most of these wait out a limit of 13 s.
 
 #include <gmock/gmock.h>
+#include <sys/stat.h>
 
 #include <fstream>
 
@@ -44,6 +45,18 @@ TEST_F(Hangs, ARankFreezesWhileMpiShutsDown) {
 TEST_F(Hangs, ARankThatSleepsWhileConnectingIsNamed) {
   EXPECT_THAT(errors_with("STALL_IN=MPI_Type_commit", 1),
               Contains(AllOf(HasSubstr("connecting the ranks has been stuck"), HasSubstr("wait for rank 1 on"))));
+}
+
+TEST_F(Hangs, ARankWhoseFileSystemHangsIsNamed) {
+  namespace fs = std::filesystem;
+  for (const char* folder : {"cases", "data"}) fs::create_directory_symlink(golden_dir() / folder, scratch_ / folder);
+  fs::create_directory(scratch_ / "models");
+  fs::copy(golden_dir() / "models/llama", scratch_ / "models/llama");
+  const fs::path stuck = scratch_ / "models/llama/tokenizer.json";
+  fs::remove(stuck);
+  ASSERT_EQ(mkfifo(stuck.c_str(), 0600), 0);  // which nothing writes
+  EXPECT_THAT(errors_with("&& cd " + scratch_.path().string(), 1),
+              Contains(AllOf(HasSubstr("rank 1 on"), HasSubstr("has read nothing"))));
 }
 
 TEST_F(Hangs, ARankThatSleepsWhileShuttingDownIsNamed) {
