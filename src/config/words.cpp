@@ -115,6 +115,8 @@ std::optional<std::string_view> nearest(std::string_view typed, std::span<const 
     least = distance;
     best = name;
   }
+  const auto begun = std::ranges::find_if(names, [&](std::string_view name) { return name.starts_with(word + '-'); });
+  if (begun != names.end()) return *begun;  // a100 is one letter from a10, which is another card
   if (best && least <= 1) return best;
   for (const std::string_view name : names) {
     const bool is_part = word.size() >= 4 && name.find(word) != std::string_view::npos;
