@@ -22,7 +22,7 @@ constexpr int kSteps = 3;
 constexpr double kLossTolerance = 0.03;
 constexpr double kNormTolerance = 0.05;  // relative
 
-// Heads of 128 with grouped queries, as most models have, so that the same kernels are chosen.
+// Heads of 128 with grouped queries, as most models have.
 constexpr std::string_view kModel = R"({"model_type": "llama", "architectures": ["LlamaForCausalLM"],
   "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 3, "num_attention_heads": 2,
   "num_key_value_heads": 1, "vocab_size": 512, "max_position_embeddings": 512, "torch_dtype": "bfloat16"})";
@@ -73,6 +73,40 @@ double mean_loss(const RehearsedStep& step) {
   return std::accumulate(step.losses.begin(), step.losses.end(), 0.0) / static_cast<double>(step.losses.size());
 }
 
+/// The tiny model's pairs are short, so under `auto` they would never meet the kernel that long ones get.
+bool long_pairs_take_cudnn(const Hardware& hardware) {
+  constexpr std::int64_t kLong = 16384;
+  const AttentionShape shape{.spec = {.heads = 2, .kv_heads = 1, .key_size = 128, .value_size = 128},
+                             .type = DType::bfloat16,
+                             .rows = kLong,
+                             .segments = 1,
+                             .longest = kLong,
+                             .has_backward = true,
+                             .capability = hardware.capability};
+  return hardware.is_gpu && choose_attention(shape, std::nullopt, kLong) == AttentionKernel::cudnn;
+}
+
+void compare(const Rehearsed& tried, const Rehearsed& expected, const char* field, DoctorReport& report) {
+  report.show("\nrehearsal of a tiny model, " + tried.plan);
+  Json& fields = report.fields[field] = {{"plan", tried.plan}};
+  for (int step = 0; step < kSteps; ++step) {
+    const RehearsedStep &is = tried.steps[step], &should = expected.steps[step];
+    fields["steps"].push_back({{"loss", mean_loss(is)},
+                               {"cpu_loss", mean_loss(should)},
+                               {"grad_norm", is.grad_norm},
+                               {"cpu_grad_norm", should.grad_norm}});
+    report.show(fmt::format("  step {}: loss {:.4f}, grad_norm {:.4f}; unsharded on the CPU {:.4f}, {:.4f}", step + 1,
+                            mean_loss(is), is.grad_norm, mean_loss(should), should.grad_norm));
+  }
+  const std::optional<std::string> fault = disagreement(tried.steps, expected.steps);
+  fields["agrees"] = !fault;
+  if (fault) {
+    report.problems.push_back(fmt::format(
+        "the rehearsal went wrong: {}. Train nothing on these nodes; try another value of attention, and report this.",
+        *fault));
+  }
+}
+
 }  // namespace
 
 std::optional<std::string> disagreement(std::span<const RehearsedStep> tried, std::span<const RehearsedStep> expected) {
@@ -109,30 +143,19 @@ void rehearse(const RankContext& context, const Hardware& hardware, const Layout
   hardest.offload_optimizer = hardest.offload_param = hardest.activation_offloading = true;
   hardest.gradient_checkpointing = true;
   const Rehearsed tried = train(context, hardware, hardest);
-  report.show("\nrehearsal of a tiny model, " + tried.plan);
+  std::optional<Rehearsed> with_cudnn;
+  if (given.attention == "auto" && context.world.min(long_pairs_take_cudnn(hardware) ? 1 : 0) == 1) {
+    hardest.attention = "cudnn";
+    with_cudnn = train(context, hardware, hardest);
+  }
 
   plain.device = "cpu";
   plain.zero_stage = 0;
   Machine cpu(world, plain);
   const Rehearsed expected = train(cpu.start(), cpu.hardware(), plain);
 
-  Json& fields = report.fields["rehearsal"] = {{"plan", tried.plan}};
-  for (int step = 0; step < kSteps; ++step) {
-    const RehearsedStep &is = tried.steps[step], &should = expected.steps[step];
-    fields["steps"].push_back({{"loss", mean_loss(is)},
-                               {"cpu_loss", mean_loss(should)},
-                               {"grad_norm", is.grad_norm},
-                               {"cpu_grad_norm", should.grad_norm}});
-    report.show(fmt::format("  step {}: loss {:.4f}, grad_norm {:.4f}; unsharded on the CPU {:.4f}, {:.4f}", step + 1,
-                            mean_loss(is), is.grad_norm, mean_loss(should), should.grad_norm));
-  }
-  const std::optional<std::string> fault = disagreement(tried.steps, expected.steps);
-  fields["agrees"] = !fault;
-  if (fault) {
-    report.problems.push_back(fmt::format(
-        "the rehearsal went wrong: {}. Train nothing on these nodes; try another value of attention, and report this.",
-        *fault));
-  }
+  compare(tried, expected, "rehearsal", report);
+  if (with_cudnn) compare(*with_cudnn, expected, "cudnn_rehearsal", report);
 }
 
 }  // namespace dpo

@@ -54,6 +54,10 @@ TEST(Doctor, RehearsesInBf16OnTheGpu) {
   const Json report = doctor.json_lines().at(0);
   expect_rehearsed(report);
   EXPECT_THAT(report["rehearsal"]["plan"].get<std::string>(), HasSubstr("bf16"));
+  if (report.contains("cudnn_rehearsal")) {  // on the cards where long pairs get it
+    EXPECT_THAT(report["cudnn_rehearsal"]["plan"].get<std::string>(), HasSubstr("attention: cudnn"));
+    EXPECT_EQ(report["cudnn_rehearsal"]["agrees"], true);
+  }
   EXPECT_GT(report["nccl"]["bytes"], 0);
   EXPECT_LE(report["nccl"]["bytes"], report["nccl"]["planned_bytes"]);
 }

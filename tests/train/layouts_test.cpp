@@ -150,13 +150,29 @@ INSTANTIATE_TEST_SUITE_P(All, ExpertLayouts,
                            return mode_label(std::get<0>(trial.param)) + "_" + std::to_string(trial.index);
                          });
 
+/// A copy of the model in which every token takes every expert, so that no rounding can choose another.
+std::filesystem::path with_all_experts_active(const std::filesystem::path& model, const Scratch& scratch) {
+  std::filesystem::copy(model, scratch / "model");
+  Json whole = read_json_object(model / "config.json");
+  Json& config = whole.contains("text_config") ? whole["text_config"] : whole;
+  for (const char* chosen : {"num_experts_per_tok", "top_k_experts"}) {
+    for (const char* all : {"num_experts", "num_local_experts", "n_routed_experts"}) {
+      if (config.contains(chosen) && config.contains(all)) config[chosen] = config[all];
+    }
+  }
+  if (config.contains("n_group")) config["topk_group"] = config["n_group"];
+  return scratch.write("model/config.json", whole.dump()).parent_path();
+}
+
 class FamilyLayouts : public testing::TestWithParam<std::tuple<Mode, std::string>> {};
 
 TEST_P(FamilyLayouts, EqualThePlainRun) {
   const auto& [mode, family] = GetParam();
   if (const std::string reason = why_not(mode); !reason.empty()) GTEST_SKIP() << reason;
-  if (has_experts(family) && mode == Mode::gpu_bf16) GTEST_SKIP() << "in bf16, a rounding may choose another expert";
-  const Words model = {"--model_name_or_path", golden_path("models", family), "--dataset_name", "data/standard.jsonl"};
+  const Scratch scratch;
+  std::filesystem::path folder = golden_path("models", family);
+  if (has_experts(family) && mode == Mode::gpu_bf16) folder = with_all_experts_active(folder, scratch);
+  const Words model = {"--model_name_or_path", folder, "--dataset_name", "data/standard.jsonl"};
   const Words scattered = {"--zero_stage", "3", "--expert_parallel", "1", "--offload_optimizer", "--wave_tokens", "1"};
   expect_the_plain_result(mode, model, scattered + Words{"--offload_param", "false", "--gradient_checkpointing"}, 3);
   expect_the_plain_result(mode, model + Words{"--use_peft", "--lora_target_modules", "all-linear", "--load_in_4bit"},
