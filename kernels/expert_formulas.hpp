@@ -77,13 +77,14 @@ class ExpertFormulas final : public ExpertKernels {
     math::in_teams(launcher_, "tally", segments.rows * routing.spec.experts,
                    math::Tally{tallies, routing, tokens, segments});
   }
-  void balancing_loss(const Tensor& examples, const Tensor& tallies, const Tensor& slopes, std::int64_t top_k,
+  void balancing_loss(const Tensor& examples, const Tensor& tallies, const Tensor& d_score_sums, std::int64_t top_k,
                       double weight) override {
     launcher_.each("balancing_loss", examples.rows,
-                   math::BalancingLoss{examples.row<ExampleState>(), tallies, slopes, top_k, weight});
+                   math::BalancingLoss{examples.row<ExampleState>(), tallies, d_score_sums, top_k, weight});
   }
-  void spread_slopes(const Tensor& d_scores, const Tensor& slopes, const CountedTokens& tokens) override {
-    launcher_.grid("spread_slopes", d_scores.rows, d_scores.columns, math::SpreadSlopes{d_scores, slopes, tokens});
+  void spread_slopes(const Tensor& d_scores, const Tensor& d_score_sums, const CountedTokens& tokens) override {
+    launcher_.grid("spread_slopes", d_scores.rows, d_scores.columns,
+                   math::SpreadSlopes{d_scores, d_score_sums, tokens});
   }
 
  private:

@@ -122,11 +122,12 @@ class ExpertKernels {
   virtual void tally(const Tensor& tallies, const Routing& routing, const CountedTokens& tokens,
                      const Tensor& segments) = 0;
   /// From the `tallies` of all layers, sets the router_loss of the `examples` (bytes of ExampleState) to their group's
-  /// experts * sum(f * P). `slopes`, float32 [examples, experts], get `weight` times its derivative by a score.
-  virtual void balancing_loss(const Tensor& examples, const Tensor& tallies, const Tensor& slopes, std::int64_t top_k,
-                              double weight) = 0;
-  /// d_scores = each token's slopes, times its repeats.
-  virtual void spread_slopes(const Tensor& d_scores, const Tensor& slopes, const CountedTokens& tokens) = 0;
+  /// experts * sum(f * P). `d_score_sums`, float32 [examples, experts], get `weight` times its derivative by a
+  /// score.
+  virtual void balancing_loss(const Tensor& examples, const Tensor& tallies, const Tensor& d_score_sums,
+                              std::int64_t top_k, double weight) = 0;
+  /// d_scores = the `d_score_sums` of each token's example, times its repeats.
+  virtual void spread_slopes(const Tensor& d_scores, const Tensor& d_score_sums, const CountedTokens& tokens) = 0;
 };
 
 }  // namespace dpo

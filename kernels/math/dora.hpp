@@ -58,16 +58,16 @@ struct MagnifyBackward {
 
   DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t run) const {
     const std::int64_t column = run * Width;
-    auto slopes = load<Width>(d_out.row<T>(row) + column);
+    auto gradient = load<Width>(d_out.row<T>(row) + column);
     if (scaled.data) {
       const auto norms = load<Width>(gains.norms.row<float>() + column);
       auto terms = load<Width>(scaled.row<float>(row) + column);
-      for (int i = 0; i < Width; ++i) terms.at[i] = norms.at[i] == 0 ? 0 : terms.at[i] * slopes.at[i] / norms.at[i];
+      for (int i = 0; i < Width; ++i) terms.at[i] = norms.at[i] == 0 ? 0 : terms.at[i] * gradient.at[i] / norms.at[i];
       store(scaled.row<float>(row) + column, terms);
     }
     const auto shares = load<Width>(gains.excess.row<float>() + column);
-    for (int i = 0; i < Width; ++i) slopes.at[i] *= kept + shares.at[i];
-    store(d_product.row<T>(row) + column, slopes);
+    for (int i = 0; i < Width; ++i) gradient.at[i] *= kept + shares.at[i];
+    store(d_product.row<T>(row) + column, gradient);
   }
 };
 

@@ -118,12 +118,12 @@ struct Weighted {
       float d_weight = 0;
       for (std::int64_t column = part * Width; column < d_out.columns; column += kRowParts * Width) {
         Projections<T, Width, Factors::kAlternate> own(glu.projected, row, column);
-        const auto slopes = load<Width>(d_out.row<T>(row) + column);
+        const auto gradient = load<Width>(d_out.row<T>(row) + column);
         for (int i = 0; i < Width; ++i) {
           const Activated gate = Factors::gate(own.gate(i)), up = Factors::up(own.up(i));
-          d_weight += slopes.at[i] * gate.value * up.value;
-          own.gate(i) = weight * slopes.at[i] * gate.slope * up.value;
-          own.up(i) = weight * slopes.at[i] * gate.value * up.slope;
+          d_weight += gradient.at[i] * gate.value * up.value;
+          own.gate(i) = weight * gradient.at[i] * gate.slope * up.value;
+          own.up(i) = weight * gradient.at[i] * gate.value * up.slope;
         }
         own.write();
       }
@@ -142,8 +142,8 @@ struct BiasesBackward {
     const float* own = biases.row<float>(*experts.row<std::int32_t>(row) * d_out.columns);
     float sum = 0;
     for (std::int64_t column = part * Width; column < d_out.columns; column += kRowParts * Width) {
-      const auto slopes = load<Width>(d_out.row<T>(row) + column), values = load<Width>(own + column);
-      for (int i = 0; i < Width; ++i) sum += slopes.at[i] * values.at[i];
+      const auto gradient = load<Width>(d_out.row<T>(row) + column), values = load<Width>(own + column);
+      for (int i = 0; i < Width; ++i) sum += gradient.at[i] * values.at[i];
     }
     d_weights.row<float>(row)[part] += sum;
   }

@@ -266,7 +266,7 @@ struct Tally {
 /// Called with an example. Only P has a gradient, as in Transformers.
 struct BalancingLoss {
   ExampleState* examples;
-  Tensor tallies, slopes;
+  Tensor tallies, d_score_sums;
   std::int64_t top_k;
   double weight;
 
@@ -277,25 +277,26 @@ struct BalancingLoss {
       for (std::int64_t i = example.group_begin; i < example.group_end; ++i) sum += tallies.row<float>(i)[column];
       return sum;
     };
-    const std::int64_t experts = slopes.columns;
+    const std::int64_t experts = d_score_sums.columns;
     double rows = 0;
     for (std::int64_t e = 0; e < experts; ++e) rows += of_group(e) / static_cast<double>(top_k);
     example.router_loss = 0;
     for (std::int64_t e = 0; e < experts; ++e) {
       const double slope = rows > 0 ? static_cast<double>(experts) * of_group(e) / (rows * rows) : 0;
       example.router_loss += slope * of_group(experts + e);
-      slopes.row<float>(index)[e] = static_cast<float>(weight * (example.group_end - example.group_begin) * slope);
+      d_score_sums.row<float>(index)[e] =
+          static_cast<float>(weight * (example.group_end - example.group_begin) * slope);
     }
   }
 };
 
 struct SpreadSlopes {
-  Tensor d_scores, slopes;
+  Tensor d_scores, d_score_sums;
   CountedTokens tokens;
 
   DPO_HOST_DEVICE void operator()(std::int64_t token, std::int64_t expert) const {
     d_scores.row<float>(token)[expert] = static_cast<float>(*tokens.repeats.row<std::int32_t>(token)) *
-                                         slopes.row<float>(*tokens.owners.row<std::int32_t>(token))[expert];
+                                         d_score_sums.row<float>(*tokens.owners.row<std::int32_t>(token))[expert];
   }
 };
 

@@ -58,15 +58,15 @@ inline void normalize_backward(const Launcher& launcher, const Norm& norm, const
     const float* weight = norm.weight.row<float>();
     for (std::int64_t first = 0; first < d_out.columns; first += width) {
       const float* input = norm.input.row<float>(row) + first;
-      const float* slope = d_out.row<float>(row) + first;
+      const float* gradient = d_out.row<float>(row) + first;
       const float inverse = norm.inverse_rms.row<float>(row)[first / width];
       float along = 0;
 #pragma omp simd reduction(+ : along)
-      for (std::int64_t i = 0; i < width; ++i) along += slope[i] * (weight[i] + norm.weight_offset) * input[i];
+      for (std::int64_t i = 0; i < width; ++i) along += gradient[i] * (weight[i] + norm.weight_offset) * input[i];
       along *= inverse * inverse / static_cast<float>(width);
       for (std::int64_t i = 0; i < width; ++i) {
         d_input.row<float>(row)[first + i] =
-            inverse * (slope[i] * (weight[i] + norm.weight_offset) - along * input[i]) +
+            inverse * (gradient[i] * (weight[i] + norm.weight_offset) - along * input[i]) +
             (addend ? addend.row<float>(row)[first + i] : 0);
       }
     }
@@ -92,10 +92,10 @@ inline void score_tokens(const Launcher& launcher, const Tensor& scores, const T
   launcher.tasks("score_tokens", logits.rows, logits.columns, [=](std::int64_t row) {
     float* values = logits.row<float>(row);
     const std::int64_t target = *targets.row<std::int32_t>(row) - slice.first_id;
-    float* slopes = d_logits ? d_logits.row<float>(row) : nullptr;
+    float* d_row = d_logits ? d_logits.row<float>(row) : nullptr;
     if (softcap > 0) sweep([=](std::int64_t i) { values[i] = math::soft_cap(values[i], softcap); }, 0, logits.columns);
-    if (slopes != nullptr) {
-      sweep([=](std::int64_t i) { slopes[i] = softcap > 0 ? math::soft_cap_slope(values[i], softcap) : 1; }, 0,
+    if (d_row != nullptr) {
+      sweep([=](std::int64_t i) { d_row[i] = softcap > 0 ? math::soft_cap_slope(values[i], softcap) : 1; }, 0,
             logits.columns);
     }
     const float target_logit = target >= 0 && target < logits.columns ? values[target] : math::SoftmaxSums::kLowest;
@@ -115,11 +115,11 @@ inline void score_tokens(const Launcher& launcher, const Tensor& scores, const T
     score = {static_cast<float>(gap - log_sum), static_cast<float>(log_sum - weighted / sum),
              static_cast<float>(std::log(squares) - 2 * log_sum),
              static_cast<float>(top + gaps / static_cast<double>(logits.columns)), gap == 0 ? 1.0F : 0.0F};
-    if (slopes == nullptr) return;
+    if (d_row == nullptr) return;
     const auto scale = static_cast<float>(-1 / sum);
-    const float through_cap = slopes[target];
-    for (std::int64_t i = 0; i < logits.columns; ++i) slopes[i] *= values[i] * scale;
-    slopes[target] += through_cap;
+    const float through_cap = d_row[target];
+    for (std::int64_t i = 0; i < logits.columns; ++i) d_row[i] *= values[i] * scale;
+    d_row[target] += through_cap;
   });
 }
 

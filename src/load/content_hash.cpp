@@ -34,7 +34,7 @@ std::string stamp_of(const TensorFiles& files) {
   return fmt::format("{:016x}", hash_of(facts));
 }
 
-/// The sum of the hashes of every `readers`-th tensor, which is the same however they are dealt.
+/// The sum of the hashes of every `readers`-th tensor, which is the same however they are divided.
 std::uint64_t hash_share(const TensorFiles& files, std::size_t reader, std::size_t readers) {
   constexpr std::int64_t kPieceBytes = 1 << 20;
   const std::vector<std::string> names = files.names();

@@ -98,7 +98,7 @@ void WeightSource::read_records(Backend& host, const Parameter& parameter, const
   const RecordShape shape = record_shape(stored_format, parameter.columns);
   const std::int64_t count = std::ssize(out) / shape.bytes;
   // Each record takes `size` bytes of the tensor; the last may get fewer.
-  const auto deal = [&](const std::string& name, std::int64_t size, std::int64_t at) {
+  const auto read_field = [&](const std::string& name, std::int64_t size, std::int64_t at) {
     std::vector<std::byte> bytes(count * size);
     files->read(name, first * size,
                 std::span(bytes).first(std::min(count * size, files->find(name)->bytes() - first * size)));
@@ -107,7 +107,7 @@ void WeightSource::read_records(Backend& host, const Parameter& parameter, const
     }
   };
   if (stored_format == Format::fp8) {
-    deal(piece.name, parameter.columns, 0);
+    read_field(piece.name, parameter.columns, 0);
     std::vector<float> scales(files->find(block_scales_name(piece))->elements());
     read_floats(host, *files, block_scales_name(piece), 0, scales);
     const std::int64_t blocks = ceil_div(parameter.columns, kFp8BlockValues);
@@ -120,13 +120,14 @@ void WeightSource::read_records(Backend& host, const Parameter& parameter, const
     return;
   }
   if (stored_format == Format::int8) {
-    deal(piece.name, parameter.columns, 0);
-    return deal(row_maxima_name(piece), sizeof(float), shape.scales_at);
+    read_field(piece.name, parameter.columns, 0);
+    return read_field(row_maxima_name(piece), sizeof(float), shape.scales_at);
   }
-  deal(piece.name, kRecordCodeBytes, 0);
-  if (!is_nested(stored_format)) return deal(piece.name + ".absmax", kRecordBlocks * sizeof(float), shape.scales_at);
-  deal(piece.name + ".absmax", kRecordBlocks, shape.scales_at);
-  deal(piece.name + ".nested_absmax", sizeof(float), shape.scales_at + offsetof(NestedScales, maximum));
+  read_field(piece.name, kRecordCodeBytes, 0);
+  if (!is_nested(stored_format))
+    return read_field(piece.name + ".absmax", kRecordBlocks * sizeof(float), shape.scales_at);
+  read_field(piece.name + ".absmax", kRecordBlocks, shape.scales_at);
+  read_field(piece.name + ".nested_absmax", sizeof(float), shape.scales_at + offsetof(NestedScales, maximum));
   const float offset = nlohmann::json::parse(read_bytes(*files, quantization_state_name(piece, stored_format), 4096))
                            .at("nested_offset");
   for (std::int64_t record = 0; record < count; ++record) {

@@ -69,14 +69,14 @@ Tensor Decoder::run(const Wave& wave, const ModelWeights& weights, const Dropout
 }
 
 void Decoder::balance_routers(const Wave& wave, double weight) {
-  backend_.experts().balancing_loss(wave.tables.examples, buffers_.routers.tallies, buffers_.routers.slopes,
+  backend_.experts().balancing_loss(wave.tables.examples, buffers_.routers.tallies, buffers_.routers.d_score_sums,
                                     router_of(model_).top_k, weight);
 }
 
 void Decoder::backward(const Wave& wave, const ModelWeights& weights, const Dropout& dropout, Gradients& gradients) {
   Pass pass = pass_over(wave, weights, dropout);
   pass.is_backward = true;
-  pass.routers.slopes = buffers_.routers.slopes;
+  pass.routers.d_score_sums = buffers_.routers.d_score_sums;
   pieces_.take_d_logp(wave, buffers_.head.d_logp);
   const Tensor d_hidden = buffers_.d_hidden.top(wave.size.tokens);
   const bool trains_embedding = weights.adapter() == nullptr || weights.adapter()->saves_embedding(model_);

@@ -318,9 +318,9 @@ Phase best_phase(const Job& job, const Workload& workload, const Hardware& hardw
   const Phase phase = best.value();
   if (phase.fits || phase.layout.attention) return phase;
   // The last thing to give up is cuDNN's attention, whose workspace can take gigabytes.
-  Layout lean = phase.layout;
-  lean.attention = AttentionKernel::builtin;
-  const Phase other = Search(job, cuts_of(lean), workload, hardware, options).best_like(lean);
+  Layout builtin = phase.layout;
+  builtin.attention = AttentionKernel::builtin;
+  const Phase other = Search(job, cuts_of(builtin), workload, hardware, options).best_like(builtin);
   return other.gpu_bytes < phase.gpu_bytes ? other : phase;
 }
 

@@ -121,11 +121,11 @@ TEST(DeltaNet, GradientsMatchFiniteDifferences) {
 
     // Along the gradient, and along a random direction, which shows a part that is missing from it.
     const auto check = [&](const std::string& name, const Tensor& input, const Tensor& gradient, double times) {
-      const std::vector<float> start = bench.floats(input), slopes = bench.floats(gradient),
+      const std::vector<float> start = bench.floats(input), derivatives = bench.floats(gradient),
                                weights = bench.floats(problem.d_out);
       double length = 0;
-      for (const float slope : slopes) length += std::pow(slope / times, 2);
-      for (const std::vector<float>& direction : {slopes, bench.floats(bench.values(input.elements()))}) {
+      for (const float derivative : derivatives) length += std::pow(derivative / times, 2);
+      for (const std::vector<float>& direction : {derivatives, bench.floats(bench.values(input.elements()))}) {
         double squares = 0, wanted = 0, got = 0;
         for (const float element : direction) squares += double{element} * element;
         const double step = 0.01 / std::sqrt(squares);
@@ -138,7 +138,8 @@ TEST(DeltaNet, GradientsMatchFiniteDifferences) {
         const std::vector<float> up = moved(step), down = moved(-step);
         moved(0);
         for (std::size_t i = 0; i < up.size(); ++i) wanted += (double{up[i]} - down[i]) * weights[i] / 0.02;
-        for (std::size_t i = 0; i < slopes.size(); ++i) got += slopes[i] / times * direction[i] / std::sqrt(squares);
+        for (std::size_t i = 0; i < derivatives.size(); ++i)
+          got += derivatives[i] / times * direction[i] / std::sqrt(squares);
         EXPECT_NEAR(got, wanted, 1e-3 * std::sqrt(length) + 1e-4) << name << ", width " << width;
       }
     };

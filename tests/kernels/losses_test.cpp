@@ -74,7 +74,7 @@ Outcome run(const Pairs& pairs, const PreferenceSettings& settings) {
   return outcome;
 }
 
-void expect_slopes_of_the_loss(const PreferenceSettings& settings, double tail_weight = 1) {
+void expect_gradients_of_the_loss(const PreferenceSettings& settings, double tail_weight = 1) {
   constexpr double kStep = 1e-6;
   const Pairs pairs = seeded_pairs(tail_weight);
   const std::vector<float> d_logp = run(pairs, settings).d_logp;
@@ -110,7 +110,7 @@ TEST(Losses, EveryLossAndDivergenceHasTheSlopesOfItsValue) {
       SCOPED_TRACE(testing::Message() << "loss " << loss << ", divergence " << static_cast<int>(divergence));
       PreferenceSettings settings = only(static_cast<Loss>(loss));
       settings.divergence = divergence;
-      expect_slopes_of_the_loss(settings);
+      expect_gradients_of_the_loss(settings);
     }
   }
 }
@@ -118,7 +118,7 @@ TEST(Losses, EveryLossAndDivergenceHasTheSlopesOfItsValue) {
 TEST(Losses, AWeightedMixWithADiscountedTailHasTheSlopesOfItsValue) {
   PreferenceSettings settings = only(Loss::sigmoid);
   for (int loss = 0; loss < kLosses; ++loss) settings.weights[loss] = 0.1 * (loss + 1);
-  expect_slopes_of_the_loss(settings, 0.25);
+  expect_gradients_of_the_loss(settings, 0.25);
 }
 
 TEST(Losses, TheAddedLossesFollowTheirFormulas) {

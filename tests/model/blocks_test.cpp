@@ -120,7 +120,7 @@ class Harness {
   }
 
   /// Each parameter's gradient must give the slope of the loss along itself, and along a random direction.
-  void expect_slopes_of_the_loss() {
+  void expect_gradients_of_the_loss() {
     loss();
     for (std::int64_t row = 0; row < wave_.size.scored; ++row)
       *decoder_->d_logp(wave_).row<float>(row) = weight_of(row);
@@ -226,10 +226,10 @@ TEST_P(Blocks, BackwardHasTheSlopesOfForward) {
       block->router.top_groups = block->router.groups;
     }
   }
-  Harness(model, false, Saving::all).expect_slopes_of_the_loss();
-  Harness(model, true, Saving::selective, kExamples, Cutting{7}).expect_slopes_of_the_loss();
+  Harness(model, false, Saving::all).expect_gradients_of_the_loss();
+  Harness(model, true, Saving::selective, kExamples, Cutting{7}).expect_gradients_of_the_loss();
   for (LayerSpec& layer : model.layers) layer.back().owns_unit = true;
-  Harness(model, true, Saving::attention).expect_slopes_of_the_loss();
+  Harness(model, true, Saving::attention).expect_gradients_of_the_loss();
 }
 
 TEST_P(Blocks, ASharedPrefixScoresAsRepeatedOnesAndPiecesDo) {

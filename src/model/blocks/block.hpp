@@ -75,9 +75,9 @@ using SharedActivations = std::map<std::string, SharedActivation, std::less<>>;
 
 /// What routers write down and read during a pass. Each is optional.
 struct RouterBooks {
-  Tensor load;     ///< int32 [layers, experts]: the tokens that each took
-  Tensor tallies;  ///< float32 [wave examples, 2 x experts], for the balancing loss; see ExpertKernels
-  Tensor slopes;   ///< float32 [wave examples, experts], from it
+  Tensor load;          ///< int32 [layers, experts]: the tokens that each took
+  Tensor tallies;       ///< float32 [wave examples, 2 x experts], for the balancing loss; see ExpertKernels
+  Tensor d_score_sums;  ///< float32 [wave examples, experts]: that loss's gradient
 };
 
 /// One block's view of a layer at work on one chunk. Modules and activations have the indices of its own lists.
