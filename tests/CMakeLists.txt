@@ -5,10 +5,11 @@ dpo_room(dpo_test_support support PUBLIC dpo_hdf5 dpo_cuda GTest::gtest GTest::g
 target_compile_definitions(dpo_test_support PRIVATE
   DPO_HPC_SOURCE_DIR="${PROJECT_SOURCE_DIR}" DPO_HPC_BINARY_DIR="${PROJECT_BINARY_DIR}")
 
-# dpo_test(NAME FOLDER libraries...): one program from the files in FOLDER, and a CTest entry for each test in it.
+# dpo_test(NAME FOLDERS libraries...): one program from the files in FOLDERS, and a CTest entry for each test in it.
 include(GoogleTest)
-function(dpo_test name folder)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+function(dpo_test name folders)
+  list(TRANSFORM folders APPEND /*.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS ${folders})
   add_executable(${name} ${sources})
   target_compile_options(${name} PRIVATE -O0) # the libraries do the work; this halves the build
   target_link_libraries(${name} PRIVATE dpo_test_support GTest::gtest_main ${ARGN})
@@ -57,7 +58,7 @@ add_dependencies(run_test kill_switch)
 dpo_test(metrics_test metrics dpo_metrics)
 dpo_test(export_test export dpo_export)
 dpo_test(checkpoint_test checkpoint)
-dpo_test(train_test train)
+dpo_test(train_test "train;zero")
 dpo_test(generate_test generate)
 dpo_test(judge_test judge)
 target_sources(judge_test PRIVATE io/hub/loopback_server.cpp)
