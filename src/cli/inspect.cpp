@@ -6,7 +6,8 @@ namespace dpo::cli {
 
 void inspect(const Call& call) {
   const Options& options = call.invocation.options;
-  PairSource(options, Setup(call.world, options, false).tokenizer_folder(), 0).inspect(call.world, stdout);
+  PairSource(options, Setup(call.world, options, false).tokenizer_folder(), 0)
+      .inspect(call.world, options, options.json, stdout);
 }
 
 }  // namespace dpo::cli

@@ -10,6 +10,7 @@
 #include <sstream>
 
 #include "kernels/errors.hpp"
+#include "src/config/data_settings.hpp"
 #include "src/config/words.hpp"
 
 namespace dpo {
@@ -286,6 +287,14 @@ bool names_files(std::string_view name) {
 bool has_evaluation_set(const Options& options) {
   return names_evaluation_data(options) || options.test_split_size.value_or(0) > 0 || evaluates_on_split(options);
 }
+
+DataSettings::DataSettings(const Options& options)
+    : DataOptions(options),
+      ObjectiveOptions(options),
+      BenchOptions(options),
+      cache_dir(options.cache_dir),
+      per_device_train_batch_size(options.per_device_train_batch_size),
+      has_evaluation_set(dpo::has_evaluation_set(options)) {}
 
 bool names_evaluation_data(const DataOptions& options) {
   return !options.eval_dataset_name.empty() || !options.eval_datasets.empty();

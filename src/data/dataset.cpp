@@ -83,7 +83,7 @@ struct FileFacts {
 /// Cuts each tokenized row, and keeps count of what became of it.
 class Collector {
  public:
-  Collector(const Catalogue& catalogue, const Encoder& encoder, const Options& options, const Dataset* training)
+  Collector(const Catalogue& catalogue, const Encoder& encoder, const DataSettings& options, const Dataset* training)
       : catalogue_(catalogue),
         encoder_(encoder),
         options_(options),
@@ -167,7 +167,7 @@ class Collector {
 
   const Catalogue& catalogue_;
   const Encoder& encoder_;
-  const Options& options_;
+  const DataSettings& options_;
   std::vector<Part> parts_;
   Repeats repeats_;
   std::map<std::int32_t, std::int64_t> end_tokens_;
@@ -198,7 +198,7 @@ std::int64_t take_begun(std::optional<TokenCacheReader>& begun, std::optional<Ro
 }
 
 /// Gives `take` the selected rows, tokenized or from the cache.
-FileFacts tokenize(const std::vector<DataSource>& sources, const Options& options, Purpose purpose, Effort effort,
+FileFacts tokenize(const std::vector<DataSource>& sources, const DataSettings& options, Purpose purpose, Effort effort,
                    const Encoder& encoder, const EncodeRecord& encode, const World& world, const TakePacked& take) {
   std::optional<TokenCacheReader> cached, begun;
   std::optional<TokenCacheWriter> cache;
@@ -248,7 +248,8 @@ FileFacts tokenize(const std::vector<DataSource>& sources, const Options& option
 
 }  // namespace
 
-PairSource::PairSource(const Options& options, const std::filesystem::path& tokenizer_folder, std::int64_t vocabulary)
+PairSource::PairSource(const DataSettings& options, const std::filesystem::path& tokenizer_folder,
+                       std::int64_t vocabulary)
     : options_(options), tokenizer_folder_(tokenizer_folder), vocabulary_(vocabulary), tokenizer_(tokenizer_folder) {}
 
 Dataset PairSource::training(const World& world) const {
@@ -264,12 +265,15 @@ Dataset PairSource::training_or_sample(const World& world) const {
 }
 
 std::optional<Dataset> PairSource::evaluation(const World& world, const Dataset* training) const {
-  if (!has_evaluation_set(options_)) return std::nullopt;
+  if (!options_.has_evaluation_set) return std::nullopt;
   return collect(options_, Purpose::evaluation, Effort::whole, world, training);
 }
 
 Dataset PairSource::load(const std::string& dataset_name, const World& world) const {
-  return collect(naming(dataset_name), Purpose::training, Effort::whole, world);
+  DataSettings options = options_;
+  options.dataset_name = dataset_name;
+  options.datasets.clear();
+  return collect(options, Purpose::training, Effort::whole, world);
 }
 
 std::vector<std::optional<CutExample>> PairSource::encode(std::span<const std::string> rows) const {
@@ -291,14 +295,7 @@ std::vector<std::optional<CutExample>> PairSource::encode(std::span<const std::s
   return examples;
 }
 
-Options PairSource::naming(const std::string& dataset_name) const {
-  Options options = options_;
-  options.dataset_name = dataset_name;
-  options.datasets.clear();
-  return options;
-}
-
-Dataset PairSource::collect(const Options& options, Purpose purpose, Effort effort, const World& world,
+Dataset PairSource::collect(const DataSettings& options, Purpose purpose, Effort effort, const World& world,
                             const Dataset* training) const {
   ExampleStore store(&world);
   KtoRows labelled(options, purpose == Purpose::training);
@@ -317,7 +314,7 @@ Dataset PairSource::collect(const Options& options, Purpose purpose, Effort effo
   return dataset;
 }
 
-Dataset PairSource::read(Options options, Purpose purpose, Effort effort, const World& world, const TakeRow& keep,
+Dataset PairSource::read(DataSettings options, Purpose purpose, Effort effort, const World& world, const TakeRow& keep,
                          const Dataset* training) const {
   world.broadcast(options.template_date);  // ranks that start around midnight may differ on what today is
   std::vector<DataSource> sources;
@@ -364,10 +361,10 @@ void PairSource::check_vocabulary(const EncodedRow& row, const std::string& file
   }
 }
 
-void fetch_data(const Options& options) {
+void fetch_data(const DataSettings& options) {
   std::vector<DataSource> sources;
   if (has_training_set(options)) sources = find_sources(options, Purpose::training);
-  if (has_evaluation_set(options) && !holds_out(options)) {
+  if (options.has_evaluation_set && !holds_out(options)) {
     for (DataSource& source : find_sources(options, Purpose::evaluation)) sources.push_back(std::move(source));
   }
   for (const DataSource& source : sources) {

@@ -11,7 +11,7 @@
 
 #include "io/tokenizer/tokenizer.hpp"
 #include "mpi/world.hpp"
-#include "src/config/options.hpp"
+#include "src/config/data_settings.hpp"
 #include "src/data/example.hpp"
 #include "src/data/row_layout.hpp"
 
@@ -40,7 +40,7 @@ struct Dataset {
 class PairSource {
  public:
   /// Token ids must be below `vocabulary`, unless that is 0.
-  PairSource(const Options& options, const std::filesystem::path& tokenizer_folder, std::int64_t vocabulary);
+  PairSource(const DataSettings& options, const std::filesystem::path& tokenizer_folder, std::int64_t vocabulary);
 
   /// The pairs to train on. Collective: the ranks share the work, and each gets all pairs.
   [[nodiscard]] Dataset training(const World& world) const;
@@ -48,19 +48,16 @@ class PairSource {
   /// The same if that takes under a second or so; else a sample of them. Collective.
   [[nodiscard]] Dataset training_or_sample(const World& world) const;
 
-  /// The pairs to evaluate on; none unless has_evaluation_set(). Collective. Those that share a prompt with `training`
+  /// The pairs to evaluate on; none without an evaluation set. Collective. Those that share a prompt with `training`
   /// are counted.
   [[nodiscard]] std::optional<Dataset> evaluation(const World& world, const Dataset* training = nullptr) const;
 
-  /// The `inspect` command, on the training pairs or on the option `rows`. Collective; rank 0 prints to `out`. With
-  /// `json`, the notes go to standard error.
-  void inspect(const World& world, std::FILE* out) const;
+  /// The `inspect` command, on the training pairs or on the `asked` rows. Collective; rank 0 prints to `out`. With
+  /// `as_json`, the notes go to standard error.
+  void inspect(const World& world, const InspectOptions& asked, bool as_json, std::FILE* out) const;
 
   /// training(), with `dataset_name` in place of the options' data sets.
   [[nodiscard]] Dataset load(const std::string& dataset_name, const World& world) const;
-
-  /// The same, with `dataset_name` in place of the options' data sets.
-  void inspect(const std::string& dataset_name, const World& world, std::FILE* out) const;
 
   /// An example for each row of JSON, or none where it is dropped, as by `max_length`. Not collective, and not for KTO,
   /// whose rows are grouped.
@@ -70,23 +67,21 @@ class PairSource {
 
  private:
   using TakeRow = std::function<void(const EncodedRow& whole, std::optional<CutExample> cut)>;
-  [[nodiscard]] Options naming(const std::string& dataset_name) const;
-  [[nodiscard]] Dataset collect(const Options& options, Purpose purpose, Effort effort, const World& world,
+  [[nodiscard]] Dataset collect(const DataSettings& options, Purpose purpose, Effort effort, const World& world,
                                 const Dataset* training = nullptr) const;
   /// Gives each row to `keep`, with no cut if it is dropped, and returns all else that is known of the rows.
-  [[nodiscard]] Dataset read(Options options, Purpose purpose, Effort effort, const World& world, const TakeRow& keep,
-                             const Dataset* training = nullptr) const;
+  [[nodiscard]] Dataset read(DataSettings options, Purpose purpose, Effort effort, const World& world,
+                             const TakeRow& keep, const Dataset* training = nullptr) const;
   void check_vocabulary(const EncodedRow& row, const std::string& file) const;
-  void show(const Options& options, const World& world, std::FILE* out) const;
-  void show_named_rows(const Options& options, const World& world, std::FILE* out) const;
+  void show_named_rows(const World& world, const InspectOptions& asked, bool as_json, std::FILE* out) const;
 
-  Options options_;
+  DataSettings options_;
   std::filesystem::path tokenizer_folder_;
   std::int64_t vocabulary_;
   Tokenizer tokenizer_;
 };
 
 /// Brings the training and evaluation sets that are on the Hub into the cache. Not collective.
-void fetch_data(const Options& options);
+void fetch_data(const DataSettings& options);
 
 }  // namespace dpo

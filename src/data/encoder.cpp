@@ -53,7 +53,7 @@ std::time_t start_of_day(const std::string& date) {
   return start;
 }
 
-Encoder::Encoder(const Options& options, const Tokenizer& tokenizer, const std::filesystem::path& tokenizer_folder)
+Encoder::Encoder(const DataSettings& options, const Tokenizer& tokenizer, const std::filesystem::path& tokenizer_folder)
     : options_(options),
       tokenizer_(tokenizer),
       special_(tokenizer, options.eos_token, options.pad_token),

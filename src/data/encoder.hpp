@@ -9,7 +9,7 @@
 
 #include "io/chat/chat_template.hpp"
 #include "io/tokenizer/tokenizer.hpp"
-#include "src/config/options.hpp"
+#include "src/config/data_settings.hpp"
 #include "src/data/encoded_row.hpp"
 #include "src/data/selection.hpp"
 #include "src/data/special_tokens.hpp"
@@ -23,7 +23,7 @@ struct PlainPair;
 class Encoder {
  public:
   /// `options` and `tokenizer` must outlive this.
-  Encoder(const Options& options, const Tokenizer& tokenizer, const std::filesystem::path& tokenizer_folder);
+  Encoder(const DataSettings& options, const Tokenizer& tokenizer, const std::filesystem::path& tokenizer_folder);
 
   /// Safe to call from several threads. An InputError gives the cause and the remedy, not the place.
   [[nodiscard]] EncodedRow encode(const FileRecord& given, const RowSchema& schema) const;
@@ -50,7 +50,7 @@ class Encoder {
   [[nodiscard]] const Template& template_for(bool has_tools, RowLayout layout) const;
   [[nodiscard]] std::int32_t end_token_of(const TokenIds& answer, const std::vector<Completion::Range>& scored) const;
 
-  const Options& options_;
+  const DataSettings& options_;
   const Tokenizer& tokenizer_;
   SpecialTokens special_;
   std::filesystem::path folder_;

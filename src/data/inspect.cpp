@@ -51,7 +51,7 @@ std::string completion_text(const Tokenizer& tokenizer, const TokenIds& prefix, 
   return text + text_up_to(completion.tokens.size());
 }
 
-void print_example(std::FILE* out, const Tokenizer& tokenizer, const Options& options, CutExample example,
+void print_example(std::FILE* out, const Tokenizer& tokenizer, const ObjectiveOptions& options, CutExample example,
                    std::size_t longest) {
   const bool is_pair = example.completions.size() == 2;
   fmt::print(out, "  {:<10}{}\n", is_pair ? "shared" : "context", printable(tokenizer.decode(example.prefix), longest));
@@ -116,7 +116,7 @@ class Overview {
     if (first_pairs_.size() < kPairsShown) first_pairs_.emplace_back(row.has_lines ? "line" : "row", std::move(cut));
   }
 
-  void print(std::FILE* out, const Dataset& dataset, const Tokenizer& tokenizer, const Options& options) {
+  void print(std::FILE* out, const Dataset& dataset, const Tokenizer& tokenizer, const ObjectiveOptions& options) {
     for (const std::string& line : dataset.summary) fmt::print(out, "{}\n", line);
     fmt::print(out, "\nThe first {}s, as the model reads them. {}; --rows names others.\n", example_noun(options),
                is_reward(options) ? "The reward is read at the token in ⟦ ⟧" : "Text in ⟦ ⟧ is scored");
@@ -173,7 +173,7 @@ std::string scored_field(std::string_view name, const TokenIds& answer, const st
   return fmt::format(",\"{}\":[{}]", name, ranges);
 }
 
-std::string json_line(const EncodedRow& row, const Options& options) {
+std::string json_line(const EncodedRow& row, const ObjectiveOptions& options) {
   const TokenizedPair& pair = row.pair;
   if (pair.is_single) {
     return fmt::format("{{\"prompt_ids\":[{}],\"completion_ids\":[{}]{}{}}}\n", fmt::join(pair.prompt_ids, ","),
@@ -212,23 +212,17 @@ class HeldLines {
 
 }  // namespace
 
-void PairSource::inspect(const World& world, std::FILE* out) const { show(options_, world, out); }
-
-void PairSource::inspect(const std::string& dataset_name, const World& world, std::FILE* out) const {
-  show(naming(dataset_name), world, out);
-}
-
-void PairSource::show_named_rows(const Options& options, const World& world, std::FILE* out) const {
-  std::vector<RowName> names(options.rows.begin(), options.rows.end());
+void PairSource::show_named_rows(const World& world, const InspectOptions& asked, bool as_json, std::FILE* out) const {
+  std::vector<RowName> names(asked.rows.begin(), asked.rows.end());
   std::map<std::tuple<std::string, std::int64_t, bool>, std::pair<EncodedRow, std::optional<CutExample>>> named;
   for (const Purpose purpose : {Purpose::training, Purpose::evaluation}) {
     // Notes also cite the rows to evaluate on.
     if (purpose == Purpose::evaluation &&
-        (std::ranges::all_of(names, &RowName::is_found) || !has_evaluation_set(options)))
+        (std::ranges::all_of(names, &RowName::is_found) || !options_.has_evaluation_set))
       break;
     std::vector<std::pair<EncodedRow, std::optional<CutExample>>> rows;
     const Dataset dataset =
-        read(options, purpose, Effort::whole, world, [&](const EncodedRow& whole, std::optional<CutExample> cut) {
+        read(options_, purpose, Effort::whole, world, [&](const EncodedRow& whole, std::optional<CutExample> cut) {
           if (std::ranges::count(names, whole.pair.line, &RowName::number) > 0)
             rows.emplace_back(whole, std::move(cut));
         });
@@ -248,37 +242,37 @@ void PairSource::show_named_rows(const Options& options, const World& world, std
   world.on_leader([&] {
     for (const auto& [place, shown] : named) {
       const auto& [row, cut] = shown;
-      if (options.json) {
-        fmt::print(out, "{}", json_line(row, options));
+      if (as_json) {
+        fmt::print(out, "{}", json_line(row, options_));
       } else {
         fmt::print(out, "{}{}\n", describe(std::get<0>(place), row.place()), cut ? "" : " (dropped)");
-        print_example(out, tokenizer_, options, cut.value_or(uncut(row)), std::string::npos);
+        print_example(out, tokenizer_, options_, cut.value_or(uncut(row)), std::string::npos);
       }
-      Tally tally(example_noun(options));
+      Tally tally(example_noun(options_));
       tally.count(row.file, row.place(), row.remarks);
       for (const std::string& note : tally.notes(std::get<0>(place), {}))
-        options.json ? log_line("note: " + note) : fmt::print(out, "note: {}\n", note);
+        as_json ? log_line("note: " + note) : fmt::print(out, "note: {}\n", note);
     }
   });
 }
 
-void PairSource::show(const Options& options, const World& world, std::FILE* out) const {
-  if (!options.rows.empty()) return show_named_rows(options, world, out);
+void PairSource::inspect(const World& world, const InspectOptions& asked, bool as_json, std::FILE* out) const {
+  if (!asked.rows.empty()) return show_named_rows(world, asked, as_json, out);
   Overview overview;
   std::optional<HeldLines> lines;
-  if (options.json && world.leads()) lines.emplace();
-  const Dataset dataset = read(options, Purpose::training, Effort::whole, world,
+  if (as_json && world.leads()) lines.emplace();
+  const Dataset dataset = read(options_, Purpose::training, Effort::whole, world,
                                [&](const EncodedRow& whole, std::optional<CutExample> cut) {
                                  if (!cut) return;
                                  if (lines) {
-                                   lines->add(json_line(whole, options));
+                                   lines->add(json_line(whole, options_));
                                  } else if (world.leads()) {
                                    overview.add(whole, std::move(*cut));
                                  }
                                });
   const auto ignore = [](const EncodedRow&, const std::optional<CutExample>&) {};
-  const Dataset evaluation = has_evaluation_set(options)
-                                 ? read(options, Purpose::evaluation, Effort::whole, world, ignore, &dataset)
+  const Dataset evaluation = options_.has_evaluation_set
+                                 ? read(options_, Purpose::evaluation, Effort::whole, world, ignore, &dataset)
                                  : Dataset();
   world.on_leader([&] {
     const auto say = [&](const std::string& line) { lines ? log_line(line) : fmt::print(out, "{}\n", line); };
@@ -286,7 +280,7 @@ void PairSource::show(const Options& options, const World& world, std::FILE* out
       lines->print(out);
       for (const std::string& line : dataset.summary) log_line(line);
     } else {
-      overview.print(out, dataset, tokenizer_, options);
+      overview.print(out, dataset, tokenizer_, options_);
     }
     for (const std::string& note : dataset.notes) say("note: " + note);
     for (const std::string& line : evaluation.summary) say("To evaluate on: " + line);

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "mpi/world.hpp"
-#include "src/config/options.hpp"
+#include "src/config/data_settings.hpp"
 #include "src/data/encoded_row.hpp"
 
 namespace dpo {
@@ -15,7 +15,7 @@ namespace dpo {
 class KtoRows {
  public:
   /// Only rows to train on are shuffled. `options` must outlive this.
-  KtoRows(const Options& options, bool is_for_training)
+  KtoRows(const DataSettings& options, bool is_for_training)
       : options_(options), shuffles_(is_for_training && options.shuffle) {}
 
   /// Call for each row in turn, with `cut` null if it is dropped. Adds to `cut` what arrange() will need.
@@ -26,7 +26,7 @@ class KtoRows {
   [[nodiscard]] std::optional<std::string> note_on_balance(const Examples& kept) const;
 
  private:
-  const Options& options_;
+  const DataSettings& options_;
   bool shuffles_;
   std::int64_t records_ = 0;
   std::vector<std::int64_t>

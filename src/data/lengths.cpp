@@ -16,7 +16,7 @@ namespace dpo {
 
 constexpr std::int64_t kLongestPart = std::int64_t{1} << 20;
 
-Examples pairs_of_lengths(const Options& options, std::int64_t vocabulary) {
+Examples pairs_of_lengths(const DataSettings& options, std::int64_t vocabulary) {
   std::uint64_t drawn = 0;
   const auto draw = [&](std::int64_t length) {
     CutCompletion completion{TokenIds(length), {{0, static_cast<std::int32_t>(length)}}};

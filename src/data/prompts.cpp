@@ -16,7 +16,7 @@ namespace dpo {
 namespace {
 
 /// Whatever a run trains, its prompts are read as those of pairs.
-Options for_pairs(Options options) {
+DataSettings for_pairs(DataSettings options) {
   options.objective = "dpo";
   return options;
 }
@@ -114,7 +114,7 @@ Remarks on_prompt(const Remarks& all) {
 
 class PromptReader {
  public:
-  PromptReader(const Options& options, const Tokenizer& tokenizer, const std::filesystem::path& folder,
+  PromptReader(const DataSettings& options, const Tokenizer& tokenizer, const std::filesystem::path& folder,
                std::int64_t vocabulary)
       : options_(options),
         of_pairs_(for_pairs(options)),
@@ -122,15 +122,15 @@ class PromptReader {
         encoder_(of_pairs_, tokenizer, folder),
         vocabulary_(vocabulary) {}
 
-  Prompts read(Purpose purpose) && {
-    options_.prompt.empty() ? read_data(purpose) : read_option();
+  Prompts read(std::span<const std::string> given, Purpose purpose) && {
+    given.empty() ? read_data(purpose) : read_given(given);
     if (cut_ > 0) prompts_.notes.push_back(fmt::format("{} prompts lost their start to max_prompt_length.", cut_));
     return std::move(prompts_);
   }
 
  private:
-  void read_option() {
-    for (const std::string& text : options_.prompt) {
+  void read_given(std::span<const std::string> texts) {
+    for (const std::string& text : texts) {
       try {
         std::ignore = tokenizer_.encode(text, false);  // which refuses all but UTF-8
         add(row_of_text(text, options_.apply_chat_template.value_or(encoder_.has_template())));
@@ -191,8 +191,8 @@ class PromptReader {
     return on_prompt(encoded.remarks);
   }
 
-  const Options& options_;
-  Options of_pairs_;
+  const DataSettings& options_;
+  DataSettings of_pairs_;
   const Tokenizer& tokenizer_;
   Encoder encoder_;
   std::int64_t vocabulary_;
@@ -220,13 +220,14 @@ std::uint64_t Prompts::fingerprint() const {
   return hash;
 }
 
-Prompts read_prompts(const World& world, const Options& options, const Tokenizer& tokenizer,
-                     const std::filesystem::path& tokenizer_folder, std::int64_t vocabulary, bool for_training) {
-  const Purpose purpose = has_evaluation_set(options) && !for_training ? Purpose::evaluation : Purpose::training;
+Prompts read_prompts(const World& world, const DataSettings& options, std::span<const std::string> given,
+                     const Tokenizer& tokenizer, const std::filesystem::path& tokenizer_folder, std::int64_t vocabulary,
+                     bool for_training) {
+  const Purpose purpose = options.has_evaluation_set && !for_training ? Purpose::evaluation : Purpose::training;
   std::string bytes;
   Prompts prompts;
   world.on_leader([&] {
-    prompts = PromptReader(options, tokenizer, tokenizer_folder, vocabulary).read(purpose);
+    prompts = PromptReader(options, tokenizer, tokenizer_folder, vocabulary).read(given, purpose);
     wire::put(bytes, prompts.ids, prompts.rows, prompts.notes);
   });
   world.broadcast(bytes);
@@ -236,9 +237,10 @@ Prompts read_prompts(const World& world, const Options& options, const Tokenizer
   return prompts;
 }
 
-TokenIds end_tokens(const Options& options, const Tokenizer& tokenizer, const std::filesystem::path& tokenizer_folder) {
+TokenIds end_tokens(const DataSettings& options, const Tokenizer& tokenizer,
+                    const std::filesystem::path& tokenizer_folder) {
   TokenIds ids;
-  const Options of_pairs = for_pairs(options);
+  const DataSettings of_pairs = for_pairs(options);
   const Encoder encoder(of_pairs, tokenizer, tokenizer_folder);
   for (const bool as_chat : {false, true}) {
     try {

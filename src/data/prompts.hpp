@@ -2,12 +2,13 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "io/tokenizer/tokenizer.hpp"
 #include "mpi/world.hpp"
-#include "src/config/options.hpp"
+#include "src/config/data_settings.hpp"
 #include "src/data/example.hpp"
 
 namespace dpo {
@@ -24,13 +25,15 @@ struct Prompts {
   [[nodiscard]] std::uint64_t fingerprint() const;
 };
 
-/// Collective. Those of the option `prompt`, else of the evaluation set, else of the training set, in any layout that
+/// Collective. The `given` texts, else those of the evaluation set, else of the training set, in any layout that
 /// has a prompt. A chat ends in the template's generation prompt. Bad input throws InputError.
 /// `for_training` passes over the evaluation set.
-Prompts read_prompts(const World& world, const Options& options, const Tokenizer& tokenizer,
-                     const std::filesystem::path& tokenizer_folder, std::int64_t vocabulary, bool for_training = false);
+Prompts read_prompts(const World& world, const DataSettings& options, std::span<const std::string> given,
+                     const Tokenizer& tokenizer, const std::filesystem::path& tokenizer_folder, std::int64_t vocabulary,
+                     bool for_training = false);
 
 /// The tokenizer's EOS, and the token with which the chat template ends the assistant's turn.
-TokenIds end_tokens(const Options& options, const Tokenizer& tokenizer, const std::filesystem::path& tokenizer_folder);
+TokenIds end_tokens(const DataSettings& options, const Tokenizer& tokenizer,
+                    const std::filesystem::path& tokenizer_folder);
 
 }  // namespace dpo

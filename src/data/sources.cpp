@@ -184,7 +184,7 @@ std::string with_line_breaks(std::string format) {
   return format;
 }
 
-RowSchema schema_of(const Options& options, DataSource& source) {
+RowSchema schema_of(const DataSettings& options, DataSource& source) {
   RowSchema schema = std::move(source.schema);
   schema.only = source.entry.columns;
   for (const ColumnMap* columns : {&options.columns, &std::as_const(source.entry.column_map)}) {
@@ -207,7 +207,7 @@ RowSchema schema_of(const Options& options, DataSource& source) {
   return schema;
 }
 
-DatasetEntry main_entry(const Options& options, const std::string& split) {
+DatasetEntry main_entry(const DataOptions& options, const std::string& split) {
   return {.path = options.dataset_name,
           .name = options.dataset_config,
           .data_dir = options.data_dir,
@@ -226,7 +226,7 @@ bool lacks_test_split(const DatasetEntry& entry) {
   }
 }
 
-std::vector<DatasetEntry> entries_of(const Options& options, Purpose purpose) {
+std::vector<DatasetEntry> entries_of(const DataOptions& options, Purpose purpose) {
   const bool trains = purpose == Purpose::training || holds_out(options);
   const std::string& split = trains ? options.dataset_train_split : options.dataset_test_split;
   std::vector<DatasetEntry> entries = trains ? options.datasets : options.eval_datasets;
@@ -253,7 +253,7 @@ std::vector<DatasetEntry> entries_of(const Options& options, Purpose purpose) {
   return entries;
 }
 
-DataSource source_of(const Options& options, const DatasetEntry& entry) {
+DataSource source_of(const DataSettings& options, const DatasetEntry& entry) {
   auto described = options.dataset_dir.empty()
                        ? std::nullopt
                        : described_source(options.dataset_dir, entry.path, trains_on_pairs(options));
@@ -271,7 +271,7 @@ DataSource source_of(const Options& options, const DatasetEntry& entry) {
 
 }  // namespace
 
-bool is_local(const Options& options) {
+bool is_local(const DataSettings& options) {
   const auto is_here = [&](const DatasetEntry& given) {
     const DatasetEntry entry = source_of(options, given).entry;
     const bool names_format = entry.path.find('/') == std::string::npos && !entry.data_files.empty();
@@ -303,7 +303,7 @@ std::int64_t bytes_in(const std::vector<DataSource>& sources) {
   return bytes;
 }
 
-std::vector<DataSource> find_sources(const Options& options, Purpose purpose) {
+std::vector<DataSource> find_sources(const DataSettings& options, Purpose purpose) {
   std::vector<DataSource> sources;
   try {
     for (const DatasetEntry& entry : entries_of(options, purpose)) {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "src/config/options.hpp"
+#include "src/config/data_settings.hpp"
 #include "src/data/row_schema.hpp"
 
 namespace dpo {
@@ -40,12 +40,12 @@ struct DataSource {
 bool holds_out(const DataOptions& options);
 
 /// Whether the training set can be read with no download.
-bool is_local(const Options& options);
+bool is_local(const DataSettings& options);
 
 /// The size of the sources' files; 0 if one is a pipe or is missing.
 std::int64_t bytes_in(const std::vector<DataSource>& sources);
 
 /// Finds the files that the options name, and downloads those on the Hub. Throws InputError.
-std::vector<DataSource> find_sources(const Options& options, Purpose purpose);
+std::vector<DataSource> find_sources(const DataSettings& options, Purpose purpose);
 
 }  // namespace dpo

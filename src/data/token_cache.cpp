@@ -44,7 +44,7 @@ std::string stamp_of(const struct stat& status) {
 
 }  // namespace
 
-std::optional<fs::path> token_cache_file(const std::vector<DataSource>& sources, const Options& options,
+std::optional<fs::path> token_cache_file(const std::vector<DataSource>& sources, const DataSettings& options,
                                          Purpose purpose, std::string_view encoding) {
   struct stat status {};
   const std::optional<fs::path> root = cache_root(options.cache_dir);

@@ -17,8 +17,9 @@ inline constexpr std::int64_t kQuicklyTokenized = std::int64_t{1} << 20;
 
 /// Where the tokens of these rows are kept; none for pipes, and for files so small that it would not pay.
 /// `encoding` says how text becomes tokens. The name changes with anything that could change them.
-std::optional<std::filesystem::path> token_cache_file(const std::vector<DataSource>& sources, const Options& options,
-                                                      Purpose purpose, std::string_view encoding);
+std::optional<std::filesystem::path> token_cache_file(const std::vector<DataSource>& sources,
+                                                      const DataSettings& options, Purpose purpose,
+                                                      std::string_view encoding);
 
 /// Where a start that was stopped leaves the first rows of that file.
 inline std::filesystem::path begun_file(const std::filesystem::path& file) { return file.string() + ".begun"; }

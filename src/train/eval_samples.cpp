@@ -41,10 +41,9 @@ SamplingLoad eval_sampling_load(const Options& options, std::span<const TokenIds
 }
 
 EvalSamples::EvalSamples(const World& world, PreparedRun& run) : world_(world), run_(run) {
-  Options options = run.spec().options;
+  const Options& options = run.spec().options;
   if (!samples_in_evaluation(options)) return;
-  options.prompt.clear();
-  prompts_ = read_prompts(world, options, run.tokenizer(), run.tokenizer_folder(),
+  prompts_ = read_prompts(world, options, {}, run.tokenizer(), run.tokenizer_folder(),
                           run.spec().job.policy.architecture.vocabulary)
                  .distinct(options.eval_samples);
   settings_ = run.sampling_settings();

@@ -69,7 +69,8 @@ void PreparedRun::prepare_sampling(Use use, const Result* trained, const Checkpo
   } else {
     tokenizer_folder_ = checkpoint != nullptr ? checkpoint->folder : setup.tokenizer_folder();
     data_.emplace(options_, tokenizer_folder_, vocabulary);
-    prompts_ = read_prompts(world_, options_, tokenizer(), tokenizer_folder_, vocabulary, use == Use::sample_training);
+    prompts_ = read_prompts(world_, options_, options_.prompt, tokenizer(), tokenizer_folder_, vocabulary,
+                            use == Use::sample_training);
     for (const std::string& note : prompts_.notes) say_("note: " + note);
   }
   const SamplingLoad load(prompts_.ids, options_, with_reference);

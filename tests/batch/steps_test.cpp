@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "src/batch/balance.hpp"
+#include "src/config/options.hpp"
 #include "src/data/example_store.hpp"
 #include "src/data/lengths.hpp"
 #include "tests/support/files.hpp"

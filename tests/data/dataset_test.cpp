@@ -38,12 +38,11 @@ std::string repeated(const std::string& text, std::size_t times) {
 std::string inspected(const DataOptions& data, std::string_view model, const std::string& file, bool json = false,
                       const std::vector<std::string>& rows = {}) {
   Options options = options_with(data);
-  options.json = json;
-  options.rows = rows;
+  options.dataset_name = file;
   const Scratch scratch;
   {
     const Handle<std::FILE*, std::fclose> out(std::fopen((scratch / "out").c_str(), "w"));
-    PairSource(options, golden_model(model), 0).inspect(file, world(), out.get());
+    PairSource(options, golden_model(model), 0).inspect(world(), {rows}, json, out.get());
   }
   std::string text = read_text(scratch / "out");
   EXPECT_EQ(text.empty(), !world().leads());
@@ -150,7 +149,7 @@ TEST(Data, NoRowsAreRefused) {
   for (const char* text : {"", "\n\n", "[]", "prompt,chosen,rejected\n"}) {
     EXPECT_THAT(refusal([&] { (void)reading.load(text); }), HasSubstr("rows.jsonl: holds no pair"));
   }
-  const PairSource source({}, golden_model("qwen2"), 0);
+  const PairSource source(Options(), golden_model("qwen2"), 0);
   EXPECT_THAT(refusal([&] { (void)source.load("absent.jsonl", world()); }), HasSubstr("absent.jsonl: cannot be read"));
 }
 
@@ -184,9 +183,9 @@ TEST(Data, TokensBeyondTheModelAreRefused) {
   const Reading reading(golden_model("qwen2"));
   const std::string file = reading.write(kRow);
   const std::int32_t eos = reading.tokenizer().id_of("<|im_end|>").value_or(0);
-  EXPECT_THAT(refusal([&] { (void)PairSource({}, golden_model("qwen2"), eos).load(file, world()); }),
+  EXPECT_THAT(refusal([&] { (void)PairSource(Options(), golden_model("qwen2"), eos).load(file, world()); }),
               HasSubstr(":1: the token '<|im_end|>'"));
-  EXPECT_EQ(PairSource({}, golden_model("qwen2"), eos + 1).load(file, world()).pairs.size(), 1U);
+  EXPECT_EQ(PairSource(Options(), golden_model("qwen2"), eos + 1).load(file, world()).pairs.size(), 1U);
 }
 
 TEST(Data, WhatMaxLengthDropsOrCutsIsCounted) {

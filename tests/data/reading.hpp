@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "src/config/options.hpp"
 #include "src/data/dataset.hpp"
 #include "tests/support/files.hpp"
 

@@ -233,7 +233,7 @@ TEST(Data, WhatInspectPrintsTrainsAsTheRowsDo) {
       read_text(golden_dir() / "data/chat.jsonl") +
           R"({"prompt": "Q", "rejected": [{"role": "assistant", "content": "No"}], "chosen": [{"role": "assistant", "content": "A"}, {"role": "user", "content": "B"}, {"role": "assistant", "content": "C"}]})");
   std::FILE* out = std::fopen((shelf.path() / "ids.jsonl").c_str(), "w");
-  shelf.source("dataset_name: '@/chat.jsonl', json: true").inspect(world(), out);
+  shelf.source("dataset_name: '@/chat.jsonl'").inspect(world(), {}, true, out);
   std::fclose(out);
   EXPECT_EQ(shelf.source("dataset_name: '@/ids.jsonl', max_length: 99").training(world()).fingerprint,
             shelf.source("dataset_name: '@/chat.jsonl', max_length: 99").training(world()).fingerprint);
