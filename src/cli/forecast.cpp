@@ -92,7 +92,7 @@ RunSpec Forecast::assign(const Call& call, const Options& options, Effort effort
   return spec;
 }
 
-Options Forecast::resolved_options() const { return resolved(spec_.options, spec_.job, spec_.plan, spec_.hardware); }
+Options Forecast::resolved_options() const { return spec_.resolved_options(); }
 
 double Forecast::tokens_per_second() const {
   const Extent& total = spec_.workload.total;

@@ -21,7 +21,10 @@ void reference(const Call& call) {
   const RunSpec& spec = run.spec();
   const Job alone = spec.job.reference_alone();
   const Plan plan = make_plan(alone, spec.workload, spec.hardware, options);
-  if (!plan.fits()) throw InputError(explain_refusal(plan, alone, spec.workload, spec.hardware, options));
+  if (!plan.fits()) {
+    throw InputError(
+        explain_refusal(plan, alone, spec.workload, spec.hardware, options, options, options, options.eval_samples));
+  }
   ReferencePass(call.world, spec, call.speaker(), ReferencePass::Keeping::required).complete_alone(context, plan.main);
   const std::size_t pairs = spec.training.size() + spec.evaluation.size();
   call.say(fmt::format("the reference has scored {} {}s; a run uses them under precompute_ref_log_probs: true", pairs,

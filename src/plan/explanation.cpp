@@ -61,34 +61,34 @@ std::int64_t positions_of(const Architecture& model) {
 /// An option of the layout that the user may have fixed.
 struct Setting {
   const char* name;
-  std::function<std::optional<std::string>(const Options&)> value;
-  std::function<void(Options&)> free;
+  std::function<std::optional<std::string>(const LayoutOptions&)> value;
+  std::function<void(LayoutOptions&)> free;
 };
 
 template <typename T>
 Setting setting(const char* name, std::optional<T> LayoutOptions::*member) {
   return {name,
-          [member](const Options& options) {
+          [member](const LayoutOptions& options) {
             return options.*member ? std::optional(fmt::format("{}", *(options.*member))) : std::nullopt;
           },
-          [member](Options& options) { (options.*member).reset(); }};
+          [member](LayoutOptions& options) { (options.*member).reset(); }};
 }
 
-const std::vector<Setting> kSettings = {setting("zero_stage", &Options::zero_stage),
-                                        setting("expert_parallel", &Options::expert_parallel),
-                                        setting("offload_param", &Options::offload_param),
-                                        setting("activation_offloading", &Options::activation_offloading),
-                                        setting("offload_optimizer", &Options::offload_optimizer),
-                                        setting("precompute_ref_log_probs", &Options::precompute_ref_log_probs),
-                                        setting("gradient_checkpointing", &Options::gradient_checkpointing),
-                                        setting("wave_tokens", &Options::wave_tokens),
-                                        setting("vocabulary_slices", &Options::vocabulary_slices),
-                                        setting("piece_tokens", &Options::piece_tokens),
-                                        setting("context_parallel", &Options::context_parallel)};
+const std::vector<Setting> kSettings = {setting("zero_stage", &LayoutOptions::zero_stage),
+                                        setting("expert_parallel", &LayoutOptions::expert_parallel),
+                                        setting("offload_param", &LayoutOptions::offload_param),
+                                        setting("activation_offloading", &LayoutOptions::activation_offloading),
+                                        setting("offload_optimizer", &LayoutOptions::offload_optimizer),
+                                        setting("precompute_ref_log_probs", &LayoutOptions::precompute_ref_log_probs),
+                                        setting("gradient_checkpointing", &LayoutOptions::gradient_checkpointing),
+                                        setting("wave_tokens", &LayoutOptions::wave_tokens),
+                                        setting("vocabulary_slices", &LayoutOptions::vocabulary_slices),
+                                        setting("piece_tokens", &LayoutOptions::piece_tokens),
+                                        setting("context_parallel", &LayoutOptions::context_parallel)};
 
 class Adviser {
  public:
-  Adviser(const Job& job, const Workload& workload, const Hardware& hardware, const Options& options)
+  Adviser(const Job& job, const Workload& workload, const Hardware& hardware, const LayoutOptions& options)
       : job_(job), workload_(workload), hardware_(hardware), options_(options) {}
 
   /// Frees every fixed option, then fixes again each that can stay.
@@ -98,7 +98,7 @@ class Adviser {
       if (candidate.value(options_)) freed.push_back(&candidate);
     }
     const auto without = [&](const std::vector<const Setting*>& some) {
-      Options options = options_;
+      LayoutOptions options = options_;
       for (const Setting* one : some) one->free(options);
       return options;
     };
@@ -109,7 +109,7 @@ class Adviser {
       if (!fewer.empty() && make_plan(job_, workload_, hardware_, without(fewer)).fits()) freed = fewer;
     }
     const Plan plan = make_plan(job_, workload_, hardware_, without(freed));
-    const Options fitting = resolved(without(freed), job_, plan, hardware_);
+    const LayoutOptions fitting = resolved(without(freed), job_, plan, hardware_);
     Words changes;
     for (const Setting* one : freed)
       changes.push_back(fmt::format("{}: {}", one->name, one->value(fitting).value_or("auto")));
@@ -135,7 +135,7 @@ class Adviser {
   }
 
   [[nodiscard]] std::optional<std::string> more_hardware_in_any_layout() const {
-    Options free = options_;
+    LayoutOptions free = options_;
     Words changes;
     for (const Setting& fixed : kSettings) {
       if (fixed.value(options_)) changes.push_back(fmt::format("{}: auto", fixed.name));
@@ -146,9 +146,9 @@ class Adviser {
   }
 
   /// The pairs that the router's loss is taken over must fit together.
-  [[nodiscard]] std::optional<std::string> smaller_groups() const {
+  [[nodiscard]] std::optional<std::string> smaller_groups(const ObjectiveOptions& objective) const {
     const std::int64_t group = job_.router_loss.group_size;
-    if (group <= 1 || estimates_kl(options_)) return std::nullopt;
+    if (group <= 1 || estimates_kl(objective)) return std::nullopt;
     Job alone = job_;
     alone.router_loss.group_size = 1;
     Workload single = workload_;
@@ -158,7 +158,7 @@ class Adviser {
     return "with per_device_train_batch_size: 1, the pairs that the router's loss is taken over";
   }
 
-  [[nodiscard]] std::optional<std::string> smaller_weights() const {
+  [[nodiscard]] std::optional<std::string> smaller_weights(const ModelOptions& model) const {
     if ((job_.policy.format != Format::dense && job_.policy.format != Format::fp8) ||
         job_.reference_kind == ReferenceKind::synced)
       return std::nullopt;
@@ -167,23 +167,23 @@ class Adviser {
     smaller.policy.format = Format::nf4;
     if (job_.reference.architecture.stored_format == Format::dense) {
       smaller.reference.format = Format::nf4;
-      if (options_.ref_quantization != "same") changes.emplace_back("ref_quantization: same");
+      if (model.ref_quantization != "same") changes.emplace_back("ref_quantization: same");
     }
     if (job_.trains_all()) changes.insert(changes.begin(), "use_peft: true");
     if (workload_.sampling && !job_.trains) return if_fitting(smaller, "with load_in_4bit: true");
     const auto as_qlora =
-        if_fitting(with_adapter(smaller), fmt::format("as QLoRA, with {}", fmt::join(changes, " and ")));
+        if_fitting(with_adapter(smaller, model), fmt::format("as QLoRA, with {}", fmt::join(changes, " and ")));
     // Weights that stream from the host need no room to be dequantized in if they are dense.
-    return as_qlora || !job_.trains_all() ? as_qlora : if_fitting(with_adapter(job_), "with use_peft: true");
+    return as_qlora || !job_.trains_all() ? as_qlora : if_fitting(with_adapter(job_, model), "with use_peft: true");
   }
 
  private:
-  [[nodiscard]] Job with_adapter(Job job) const {
+  [[nodiscard]] static Job with_adapter(Job job, const ModelOptions& model) {
     if (!job.trains_all()) return job;
     Words ignored;
-    job.policy.adapter = Adapter{options_.lora_r};
-    set_targets(*job.policy.adapter, job.policy.architecture, options_.lora_target_modules,
-                options_.lora_target_parameters, ignored);
+    job.policy.adapter = Adapter{model.lora_r};
+    set_targets(*job.policy.adapter, job.policy.architecture, model.lora_target_modules, model.lora_target_parameters,
+                ignored);
     return job;
   }
 
@@ -196,7 +196,7 @@ class Adviser {
   const Job& job_;
   const Workload& workload_;
   const Hardware& hardware_;
-  const Options& options_;
+  const LayoutOptions& options_;
 };
 
 }  // namespace
@@ -279,7 +279,8 @@ std::string describe(const Plan& plan, const Job& job, const Workload& workload,
 }
 
 std::string explain_refusal(const Plan& plan, const Job& job, const Workload& workload, const Hardware& hardware,
-                            const Options& options) {
+                            const LayoutOptions& layout, const ModelOptions& model, const ObjectiveOptions& objective,
+                            std::int64_t eval_samples) {
   const Phase& phase = plan.main.fits ? *plan.reference : plan.main;
   Words needs;
   if (phase.gpu_bytes > hardware.gpu_bytes) {
@@ -291,16 +292,17 @@ std::string explain_refusal(const Plan& plan, const Job& job, const Workload& wo
     needs.push_back(fmt::format("{} of host memory a node and has {} (a rank: {})", in_units(phase.host_bytes),
                                 in_units(hardware.host_bytes), on_host(phase, hardware)));
   }
-  const Adviser adviser(job, workload, hardware, options);
+  const Adviser adviser(job, workload, hardware, layout);
   const std::optional<std::string> more = adviser.more_hardware();
   Words remedies;
-  for (const auto& remedy :
-       {adviser.other_layout(), adviser.smaller_groups(), more ? more : adviser.more_hardware_in_any_layout()}) {
+  for (const auto& remedy : {adviser.other_layout(), adviser.smaller_groups(objective),
+                             more ? more : adviser.more_hardware_in_any_layout()}) {
     if (remedy) remedies.push_back(*remedy);
   }
-  if (const auto remedy = remedies.size() < 2 ? adviser.smaller_weights() : std::nullopt) remedies.push_back(*remedy);
+  if (const auto remedy = remedies.size() < 2 ? adviser.smaller_weights(model) : std::nullopt)
+    remedies.push_back(*remedy);
   if (Workload silent = workload; job.trains && std::exchange(silent.sampling, {}) &&
-                                  make_plan(job, silent, hardware, options).fits() && options.eval_samples > 0)
+                                  make_plan(job, silent, hardware, layout).fits() && eval_samples > 0)
     remedies.emplace_back("with eval_samples: 0");
   const std::string advice =
       remedies.empty()

@@ -3,6 +3,8 @@
 #include <array>
 #include <string>
 
+#include "src/config/parts/model.hpp"
+#include "src/config/parts/objective.hpp"
 #include "src/plan/plan.hpp"
 
 namespace dpo {
@@ -19,6 +21,7 @@ std::string describe(const Plan& plan, const Job& job, const Workload& workload,
 
 /// The sizes of a plan that does not fit, and the nearest settings that do.
 std::string explain_refusal(const Plan& plan, const Job& job, const Workload& workload, const Hardware& hardware,
-                            const Options& options);
+                            const LayoutOptions& layout, const ModelOptions& model, const ObjectiveOptions& objective,
+                            std::int64_t eval_samples);
 
 }  // namespace dpo

@@ -52,7 +52,7 @@ struct Chunking {
 class Search {
  public:
   Search(const Job& job, const UnitCuts& cuts, const Workload& workload, const Hardware& hardware,
-         const Options& options)
+         const LayoutOptions& options)
       : job_(job.with_experts_on(cuts.expert_parallel)),
         slices_(cuts.vocabulary_slices),
         units_(job_, slices_),
@@ -286,11 +286,11 @@ class Search {
   JobUnits units_;
   const Workload& workload_;
   const Hardware& hardware_;
-  const Options& options_;
+  const LayoutOptions& options_;
 };
 
 /// None, the most ranks whose tokens need not leave their node, and the most of all.
-std::set<int> expert_splits(const Job& job, const Hardware& hardware, const Options& options) {
+std::set<int> expert_splits(const Job& job, const Hardware& hardware, const LayoutOptions& options) {
   if (job.experts() == 0) return {1};
   if (options.expert_parallel) return {static_cast<int>(*options.expert_parallel)};
   const auto largest_in = [&](int ranks) {
@@ -302,14 +302,14 @@ std::set<int> expert_splits(const Job& job, const Hardware& hardware, const Opti
 }
 
 /// With the vocabulary whole, or in slices.
-std::set<std::int64_t> slice_counts(const Job& job, const Options& options) {
+std::set<std::int64_t> slice_counts(const Job& job, const LayoutOptions& options) {
   if (options.vocabulary_slices) return {*options.vocabulary_slices};
   return {1, ceil_div(job.policy.architecture.vocabulary, kSliceRows)};
 }
 
 UnitCuts cuts_of(const Layout& layout) { return {layout.expert_parallel, layout.vocabulary_slices}; }
 
-Phase best_phase(const Job& job, const Workload& workload, const Hardware& hardware, const Options& options) {
+Phase best_phase(const Job& job, const Workload& workload, const Hardware& hardware, const LayoutOptions& options) {
   std::optional<Phase> best;
   for (const std::int64_t slices : slice_counts(job, options)) {
     for (const int ranks : expert_splits(job, hardware, options))
@@ -324,14 +324,14 @@ Phase best_phase(const Job& job, const Workload& workload, const Hardware& hardw
   return other.gpu_bytes < phase.gpu_bytes ? other : phase;
 }
 
-Plan search_once(const Job& job, const Workload& workload, const Hardware& hardware, const Options& options) {
+Plan search_once(const Job& job, const Workload& workload, const Hardware& hardware, const LayoutOptions& options) {
   Plan plan{best_phase(job, workload, hardware, options)};
   if (job.reference_kind == ReferenceKind::own_copy && plan.main.layout.precomputes_reference) {
     const Job alone = job.reference_alone();
     Workload scoring = workload;
     scoring.sampling.reset();
     const Layout& main = plan.main.layout;
-    Options alike = options;
+    LayoutOptions alike = options;
     if (main.attention == AttentionKernel::builtin) alike.attention = "builtin";
     alike.expert_parallel = main.expert_parallel;  // a communicator is never given back
     alike.context_parallel = main.context_ranks();
@@ -342,18 +342,18 @@ Plan search_once(const Job& job, const Workload& workload, const Hardware& hardw
   return plan;
 }
 
-auto layout_options(const Options& options) {
+auto layout_options(const LayoutOptions& options) {
   return std::tuple(options.zero_stage, options.offload_param, options.offload_optimizer, options.activation_offloading,
                     options.gradient_checkpointing, options.precompute_ref_log_probs);
 }
 
 }  // namespace
 
-Plan make_plan(const Job& job, const Workload& workload, const Hardware& hardware, const Options& options) {
+Plan make_plan(const Job& job, const Workload& workload, const Hardware& hardware, const LayoutOptions& options) {
   Plan plan = search_once(job, workload, hardware, options);
   // Among near ties, the winner depends on what else was allowed. `run.yaml` allows less, and must give the same plan.
-  for (Options fixed = options; plan.fits();) {
-    const Options next = resolved(fixed, job, plan, hardware);
+  for (LayoutOptions fixed = options; plan.fits();) {
+    const LayoutOptions next = resolved(fixed, job, plan, hardware);
     if (layout_options(next) == layout_options(fixed)) break;
     const Plan again = search_once(job, workload, hardware, next);
     if (!again.fits()) break;
@@ -363,7 +363,7 @@ Plan make_plan(const Job& job, const Workload& workload, const Hardware& hardwar
   return plan;
 }
 
-Options resolved(Options options, const Job& job, const Plan& plan, const Hardware& hardware) {
+LayoutOptions resolved(LayoutOptions options, const Job& job, const Plan& plan, const Hardware& hardware) {
   const Layout& layout = plan.main.layout;
   const Layout& scoring = plan.reference ? plan.reference->layout : layout;
   options.device = hardware.is_gpu ? "cuda" : "cpu";

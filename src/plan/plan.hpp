@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "src/config/options.hpp"
+#include "src/config/parts/layout.hpp"
 #include "src/plan/buffers.hpp"
 
 namespace dpo {
@@ -33,9 +33,9 @@ struct Plan {
 };
 
 /// The fastest layout that fits among those that `options` allow, or else the one that comes nearest.
-Plan make_plan(const Job& job, const Workload& workload, const Hardware& hardware, const Options& options);
+Plan make_plan(const Job& job, const Workload& workload, const Hardware& hardware, const LayoutOptions& options);
 
 /// `options`, with each `auto` of the layout that has a plain answer settled.
-Options resolved(Options options, const Job& job, const Plan& plan, const Hardware& hardware);
+LayoutOptions resolved(LayoutOptions options, const Job& job, const Plan& plan, const Hardware& hardware);
 
 }  // namespace dpo

@@ -114,7 +114,7 @@ RunIdentity PreparedRun::identity() const {
   const auto identify = [&](const std::filesystem::path& settings, const WeightSource& weights) {
     return identify_model(world_, settings, weights, options_.cache_dir);
   };
-  RunIdentity identity{resolved(spec_->options, job, spec_->plan, spec_->hardware), training_.fingerprint,
+  RunIdentity identity{spec_->resolved_options(), training_.fingerprint,
                        identify(job.policy.folder / "config.json", sources.policy.base)};
   if (!job.policy.adapter_folder.empty()) {
     identity.adapter = identify(job.policy.adapter_folder / kAdapterConfig, sources.policy.adapter);

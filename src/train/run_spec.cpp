@@ -84,7 +84,14 @@ RunSpec RunSpec::make(Options options, Job job, Sources sources, std::span<const
 }
 
 void RunSpec::require_fit() const {
-  if (!plan.fits()) throw InputError(explain_refusal(plan, job, workload, hardware, options));
+  if (plan.fits()) return;
+  throw InputError(explain_refusal(plan, job, workload, hardware, options, options, options, options.eval_samples));
+}
+
+Options RunSpec::resolved_options() const {
+  Options settled = options;
+  static_cast<LayoutOptions&>(settled) = resolved(options, job, plan, hardware);
+  return settled;
 }
 
 StepOrder RunSpec::training_order() const {

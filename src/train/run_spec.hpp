@@ -26,6 +26,8 @@ struct RunSpec {
                       const std::optional<SamplingLoad>& sampling = {});
   /// Throws InputError, with the nearest settings that fit, unless the plan does.
   void require_fit() const;
+  /// With the layout that the plan chose.
+  [[nodiscard]] Options resolved_options() const;
 
   [[nodiscard]] StepOrder training_order() const;
   [[nodiscard]] StepOrder evaluation_order() const;

@@ -34,8 +34,7 @@ void keep_batch_size(const World& world, PreparedRun& run, RunIdentity& identity
   say(fmt::format("note: the run began with {} {}s a step, and keeps that on any number of ranks", stored,
                   example_noun(identity.options)));
   run.set_batch_size(stored);
-  const RunSpec& spec = run.spec();
-  identity.options = resolved(spec.options, spec.job, spec.plan, spec.hardware);
+  identity.options = run.spec().resolved_options();
 }
 
 void describe_plan(const World& world, const RunSpec& spec, const Say& say) {
