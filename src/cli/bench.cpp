@@ -56,7 +56,7 @@ nlohmann::ordered_json time_training(const Call& call) {
   spec.require_fit();
   call.say(describe(spec.plan, job, spec.workload, spec.hardware));
   Trainer trainer = run.load();
-  const double first_loss = value_of(summarize(trainer.step(0).results, options), "loss");
+  const double first_loss = value_of(summarize(trainer.step(0).results, options, options), "loss");
   trainer.synchronize();
   const double started = seconds_running();
   double imbalance = 0;

@@ -67,7 +67,7 @@ std::string json_number(double value) { return std::isfinite(value) ? fmt::forma
 void print_results(const Call& call, std::span<const ExampleResult> results, const Options& options) {
   if (!options.json) {
     call.print(fmt::format("{:<20} {}", std::string(example_noun(options)) + "s", results.size()));
-    for (const auto& metric : summarize(results, options))
+    for (const auto& metric : summarize(results, options, options))
       call.print(fmt::format("{:<20} {:.6g}", metric.first, metric.second));
     return;
   }

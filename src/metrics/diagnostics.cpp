@@ -40,7 +40,7 @@ std::string excerpt(const Tokenizer& tokenizer, TokenSpan ids) {
 
 Diagnostics::Diagnostics(const LoggedRun& spec, const Schedule& schedule, MetricsLog& log)
     : spec_(spec), schedule_(schedule), log_(log), visits_(spec.training.size()) {
-  const Options& options = spec.options;
+  const OutputOptions& options = spec.output;
   if (!reports_to_tensorboard(options)) return;
   tensorboard_.emplace(options.logging_dir.empty() ? options.output_dir + "/runs" : options.logging_dir);
 }
@@ -50,7 +50,7 @@ Metrics Diagnostics::add_step(std::int64_t steps_done, const StepRecord& record,
   add_examples(steps_done, record, metrics);
   add_layers(steps_done, record);
   if (!record.expert_load.empty()) add_experts(steps_done, record, metrics);
-  const Options& options = spec_.options;
+  const TrainingOptions& options = spec_.steps;
   const bool is_clipped = !record.is_skipped && options.max_grad_norm > 0 && record.grad_norm > options.max_grad_norm;
   metrics.emplace_back("clipped", is_clipped ? 1 : 0);
 
@@ -67,7 +67,7 @@ void Diagnostics::add_evaluation(std::int64_t steps_done, std::span<const Exampl
                                  const Metrics& metrics) {
   for (std::size_t i = 0; i < results.size(); ++i) {
     const Example& example = spec_.evaluation[i];
-    Metrics values = metrics_of(spec_.options).record(results[i], spec_.options);
+    Metrics values = metrics_of(spec_.objective).record(results[i], spec_.objective);
     values.insert(values.end(), {{"hash", example.hash >> 12},  // what a double holds
                                  {"file", example.file},
                                  {"line", example.line},
@@ -78,9 +78,9 @@ void Diagnostics::add_evaluation(std::int64_t steps_done, std::span<const Exampl
 }
 
 void Diagnostics::add_run() {
-  const std::optional<std::int64_t>& limit = spec_.options.max_length;
+  const std::optional<std::int64_t>& limit = spec_.max_length;
   const auto fills_limit = [&](const Example& example) {
-    return limit && std::ranges::any_of(own_answers(example, spec_.options), [&](const Completion& answer) {
+    return limit && std::ranges::any_of(own_answers(example, spec_.objective), [&](const Completion& answer) {
              return std::ssize(example.prefix) + std::ssize(answer.tokens) >= *limit;
            });
   };
@@ -102,7 +102,7 @@ void Diagnostics::add_examples(std::int64_t steps_done, const StepRecord& record
   std::map<std::string, double> lengths;
   for (std::size_t i = 0; i < record.indices.size(); ++i) {
     const Example& example = spec_.training[record.indices[i]];
-    Metrics values = metrics_of(spec_.options).record(record.results[i], spec_.options);
+    Metrics values = metrics_of(spec_.objective).record(record.results[i], spec_.objective);
     for (const auto& [name, value] : values) {
       if (name == "margin" && std::isfinite(value)) margins.push_back(value);
       if (name.starts_with("lengths/")) lengths[name] += value;
@@ -196,7 +196,7 @@ void Diagnostics::write_worst_pairs() {
     const Example& example = spec_.training[index];
     std::array<std::string, 2> texts;  // an answer that is labelled undesirable counts as rejected
     std::size_t side = example.is_desirable ? 0 : 1;
-    for (const Completion& answer : own_answers(example, spec_.options))
+    for (const Completion& answer : own_answers(example, spec_.objective))
       texts.at(side++) = excerpt(tokenizer, answer.tokens);
     worst.push_back({{"file", example.file},
                      {"line", example.line},
@@ -208,7 +208,7 @@ void Diagnostics::write_worst_pairs() {
   }
   const Json file = {
       {"files", spec_.origin.files}, {"median_" + measure, seen[seen.size() / 2].first}, {"pairs", worst}};
-  write_atomically(std::filesystem::path(spec_.options.output_dir) / kWorstPairsFile,
+  write_atomically(std::filesystem::path(spec_.output.output_dir) / kWorstPairsFile,
                    file.dump(1, ' ', false, Json::error_handler_t::replace) + "\n");
   next_write_ = start + kRestPerWrite * (std::chrono::steady_clock::now() - start);
 }

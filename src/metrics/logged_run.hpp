@@ -1,9 +1,13 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "src/config/parts/objective.hpp"
+#include "src/config/parts/output.hpp"
+#include "src/config/parts/training.hpp"
 #include "src/plan/plan.hpp"
 
 namespace dpo {
@@ -25,7 +29,11 @@ inline std::span<const Completion> own_answers(const Example& example, const Obj
 
 /// What the log must know of its run.
 struct LoggedRun {
-  const Options& options;
+  const ObjectiveOptions& objective;
+  const TrainingOptions& steps;
+  const OutputOptions& output;
+  std::optional<std::int64_t> max_length;
+  bool names_reference;
   const Job& job;
   const Hardware& hardware;
   const Workload& workload;

@@ -30,13 +30,13 @@ std::string suspects(std::span<const Example> examples, const StepRecord& record
 }
 
 /// As TRL counts them: with the prefix once for each of the example's own answers.
-double counted_tokens(const Example& example, const Options& options) {
+double counted_tokens(const Example& example, const ObjectiveOptions& options) {
   std::size_t count = 0;
   for (const Completion& answer : own_answers(example, options)) count += example.prefix.size() + answer.tokens.size();
   return static_cast<double>(count);
 }
 
-Metrics headlines_in(const Metrics& metrics, const Options& options) {
+Metrics headlines_in(const Metrics& metrics, const ObjectiveOptions& options) {
   Metrics figures;
   for (const Headline& headline : metrics_of(options).headlines)
     figures.emplace_back(headline.label, value_of(metrics, headline.metric));
@@ -48,7 +48,7 @@ Metrics headlines_in(const Metrics& metrics, const Options& options) {
 Logger::Logger(const World& world, const LoggedRun& spec, const Schedule& schedule)
     : world_(world), spec_(spec), schedule_(schedule) {
   if (!world.leads()) return;
-  log_.emplace(std::filesystem::path(spec.options.output_dir) / kMetricsFile);
+  log_.emplace(std::filesystem::path(spec.output.output_dir) / kMetricsFile);
   diagnostics_.emplace(spec, schedule, *log_);
   progress_.emplace(schedule.total_steps(), log_text, terminal_columns);
 }
@@ -62,7 +62,7 @@ void Logger::resume(const std::filesystem::path& earlier, std::int64_t steps_don
   last_evaluation_ = log_->last("eval");
   for (std::int64_t step = 0; step < steps_done; ++step) {
     for (const std::int64_t index : order.pairs_of(step))
-      tokens_seen_ += counted_tokens(spec_.training[index], spec_.options);
+      tokens_seen_ += counted_tokens(spec_.training[index], spec_.objective);
   }
 }
 
@@ -91,10 +91,10 @@ void Logger::add_step(std::int64_t step, const StepRecord& record, double second
     work += work_of(example, spec_.workload.cost);
     reference_work += work_of(example, spec_.workload.reference_cost);
     tokens += static_cast<double>(example.tokens());
-    tokens_seen_ += counted_tokens(example, spec_.options);
+    tokens_seen_ += counted_tokens(example, spec_.objective);
   }
   const double epoch = static_cast<double>(step + 1) / static_cast<double>(schedule_.steps_per_epoch());
-  last_step_ = summarize(record.results, spec_.options);
+  last_step_ = summarize(record.results, spec_.objective, spec_.steps);
   last_step_.insert(last_step_.end(), {{"grad_norm", record.grad_norm},
                                        {"learning_rate", record.learning_rate},
                                        {"epoch", epoch},
@@ -108,7 +108,7 @@ void Logger::add_step(std::int64_t step, const StepRecord& record, double second
   if (log_) {
     last_step_ = diagnostics_->add_step(step + 1, record, std::move(last_step_));
     log_->append("train", step + 1, last_step_);
-    progress_->step({step + 1, epoch, loss, headlines_in(last_step_, spec_.options), record.grad_norm,
+    progress_->step({step + 1, epoch, loss, headlines_in(last_step_, spec_.objective), record.grad_norm,
                      record.learning_rate, tokens / seconds},
                     schedule_.logs_after(step + 1));
   }
@@ -145,7 +145,7 @@ void Logger::check_first_step(const StepRecord& record, double loss) {
   const Job& job = spec_.job;
   if (job.reference_kind == ReferenceKind::none) return;
   const bool is_dropping = job.dropout > 0 && !job.policy.adapter_folder.empty();
-  if (!spec_.options.ref_model_name_or_path.empty() || is_dropping) return;
+  if (spec_.names_reference || is_dropping) return;
   double gaps = 0, sizes = 0, answers = 0;
   for (const ExampleResult& result : record.results) {
     for (const CompletionResult& answer : result.completions) {
@@ -159,7 +159,7 @@ void Logger::check_first_step(const StepRecord& record, double loss) {
     return say(fmt::format(
         "note: the first loss is {:.4f}, where equal models give {} loss: the "
         "reference is quantized differently from the policy, which moves an answer's logp by {:.3g} on average",
-        loss, is_kto(spec_.options) ? "0.5 under the kto" : "ln 2 = 0.6931 under the sigmoid", gap));
+        loss, is_kto(spec_.objective) ? "0.5 under the kto" : "ln 2 = 0.6931 under the sigmoid", gap));
   }
   // Scores that were made in another layout differ by rounding, which may also give a token another expert.
   const bool is_fine = job.compute_type == DType::float32 && router_of(job.policy.architecture).experts == 0;
@@ -187,17 +187,17 @@ void Logger::note_skipped(std::int64_t step, const StepRecord& record) {
 
 void Logger::add_evaluation(std::int64_t steps_done, std::span<const ExampleResult> results, const Metrics& of_samples,
                             double seconds) {
-  last_evaluation_ = summarize(results, spec_.options);
+  last_evaluation_ = summarize(results, spec_.objective, spec_.steps);
   last_evaluation_.insert(last_evaluation_.end(), of_samples.begin(), of_samples.end());
   last_evaluation_.emplace_back("runtime", seconds);
   if (log_) diagnostics_->add_evaluation(steps_done, results, last_evaluation_);
   if (log_) log_->append("eval", steps_done, last_evaluation_);
   std::string figures;
-  for (const auto& [label, value] : headlines_in(last_evaluation_, spec_.options)) {
+  for (const auto& [label, value] : headlines_in(last_evaluation_, spec_.objective)) {
     if (!std::isnan(value)) figures += fmt::format(", {} {:.{}f}", label, value, label.ends_with("accuracy") ? 3 : 4);
   }
   say(fmt::format("eval after step {}: loss {:.4f}{} ({} {}s)", steps_done, value_of(last_evaluation_, "loss"), figures,
-                  results.size(), example_noun(spec_.options)));
+                  results.size(), example_noun(spec_.objective)));
 }
 
 Metrics Logger::finish() {

@@ -37,8 +37,8 @@ std::vector<ExampleResult> those(Results results, const auto& is_meant) {
 /// TRL's trainers take a metric in each micro-batch, and log its mean over those that have it.
 class MicroBatches {
  public:
-  MicroBatches(Results results, const Options& options, Metrics& metrics)
-      : results_(results), size_(options.per_device_train_batch_size), metrics_(metrics) {}
+  MicroBatches(Results results, const TrainingOptions& training, Metrics& metrics)
+      : results_(results), size_(training.per_device_train_batch_size), metrics_(metrics) {}
 
   void add(const std::string& name, const std::function<std::optional<double>(Results)>& of) const {
     double total = 0, count = 0;
@@ -68,7 +68,7 @@ double margin(Result pair, double beta) {
   return is_tie ? 0 : beta * gap;
 }
 
-Metrics summary(Results pairs, const Options& options) {
+Metrics summary(Results pairs, const ObjectiveOptions& options, const TrainingOptions& /*training*/) {
   const double beta = options.beta;
   return {{"loss", mean(pairs, &ExampleResult::loss)},
           {"rewards/chosen", beta * mean(pairs, [](Result pair) { return first(pair).reward(); })},
@@ -84,7 +84,7 @@ Metrics summary(Results pairs, const Options& options) {
           {"mean_token_accuracy", per_token(pairs, first, &CompletionResult::likeliest)}};
 }
 
-Metrics record(Result pair, const Options& options) {
+Metrics record(Result pair, const ObjectiveOptions& options) {
   return {{"margin", margin(pair, options.beta)},
           {"logps/chosen", first(pair).logp},
           {"logps/rejected", last(pair).logp},
@@ -94,7 +94,7 @@ Metrics record(Result pair, const Options& options) {
           {"lengths/rejected", last(pair).tokens}};
 }
 
-Metrics line(Result pair, const Options& options) {
+Metrics line(Result pair, const ObjectiveOptions& options) {
   return {{"logp_chosen", first(pair).logp},
           {"logp_rejected", last(pair).logp},
           {"ref_logp_chosen", first(pair).reference_logp},
@@ -106,20 +106,20 @@ Metrics line(Result pair, const Options& options) {
 
 namespace sft {
 
-Metrics summary(Results rows, const Options& options) {
+Metrics summary(Results rows, const ObjectiveOptions& /*options*/, const TrainingOptions& training) {
   Metrics metrics = {{"loss", sum(rows, [](Result row) { return row.loss * first(row).tokens; }) /
                                   sum(rows, [](Result row) { return first(row).tokens; })}};
-  const MicroBatches batches(rows, options, metrics);
+  const MicroBatches batches(rows, training, metrics);
   batches.add("entropy", [](Results some) { return per_token(some, first, &CompletionResult::entropy); });
   batches.add("mean_token_accuracy", [](Results some) { return per_token(some, first, &CompletionResult::likeliest); });
   return metrics;
 }
 
-Metrics record(Result row, const Options& /*options*/) {
+Metrics record(Result row, const ObjectiveOptions& /*options*/) {
   return {{"logps/completion", first(row).logp}, {"lengths/completion", first(row).tokens}};
 }
 
-Metrics line(Result row, const Options& /*options*/) {
+Metrics line(Result row, const ObjectiveOptions& /*options*/) {
   return {{"logp", first(row).logp}, {"tokens", first(row).tokens}};
 }
 
@@ -130,7 +130,7 @@ namespace kto {
 double log_ratio(Result row, const CompletionResult& answer) {
   return row.is_of_reference && std::isfinite(answer.log_ratio()) ? 0 : answer.log_ratio();
 }
-double reward(Result row, const Options& options) { return options.beta * log_ratio(row, first(row)); }
+double reward(Result row, const ObjectiveOptions& options) { return options.beta * log_ratio(row, first(row)); }
 
 /// `of` the rows with one label, if there are any.
 std::optional<double> of_label(Results rows, bool is_desirable, const auto& of) {
@@ -138,12 +138,12 @@ std::optional<double> of_label(Results rows, bool is_desirable, const auto& of) 
   return some.empty() ? std::nullopt : std::optional(of(some));
 }
 
-Metrics summary(Results rows, const Options& options) {
+Metrics summary(Results rows, const ObjectiveOptions& options, const TrainingOptions& training) {
   const auto rewards = [&](Results some) { return mean(some, [&](Result row) { return reward(row, options); }); };
   const auto logps = [](Results some) { return mean(some, [](Result row) { return first(row).logp; }); };
   const auto logits = [](Results some) { return per_token(some, first, &CompletionResult::mean_logit); };
   Metrics metrics = {{"loss", mean(rows, &ExampleResult::loss)}};
-  const MicroBatches batches(rows, options, metrics);
+  const MicroBatches batches(rows, training, metrics);
   batches.add("kl", [&](Results some) {
     return estimates_kl(options) ? std::max(mean(some, [](Result row) { return log_ratio(row, last(row)); }), 0.0) : 0;
   });
@@ -161,7 +161,7 @@ Metrics summary(Results rows, const Options& options) {
   return metrics;
 }
 
-Metrics record(Result row, const Options& options) {
+Metrics record(Result row, const ObjectiveOptions& options) {
   return {{"label", row.is_desirable ? 1 : 0},
           {"margin", (row.is_desirable ? 1 : -1) * reward(row, options)},
           {"logps/completion", first(row).logp},
@@ -169,7 +169,7 @@ Metrics record(Result row, const Options& options) {
           {"lengths/completion", first(row).tokens}};
 }
 
-Metrics line(Result row, const Options& options) {
+Metrics line(Result row, const ObjectiveOptions& options) {
   return {{"logp", first(row).logp},
           {"ref_logp", first(row).reference_logp},
           {"reward", reward(row, options)},
@@ -183,7 +183,7 @@ namespace reward {
 bool is_pair(Result result) { return result.completions.size() == 2; }
 double margin(Result pair) { return first(pair).logp - last(pair).logp; }
 
-Metrics summary(Results results, const Options& options) {
+Metrics summary(Results results, const ObjectiveOptions& /*options*/, const TrainingOptions& training) {
   const std::vector<ExampleResult> pairs = those(results, is_pair);
   Metrics metrics;
   if (!pairs.empty() || results.empty()) {
@@ -196,19 +196,19 @@ Metrics summary(Results results, const Options& options) {
     for (Result one : some) scores.insert(scores.end(), {first(one).logp, last(one).logp});
     return std::ranges::minmax(scores);
   };
-  const MicroBatches batches(results, options, metrics);
+  const MicroBatches batches(results, training, metrics);
   batches.add("min_reward", [&](Results some) { return bounds(some).min; });
   metrics.emplace_back("mean_reward", mean(results, [](Result one) { return (first(one).logp + last(one).logp) / 2; }));
   batches.add("max_reward", [&](Results some) { return bounds(some).max; });
   return metrics;
 }
 
-Metrics line(Result result, const Options& /*options*/) {
+Metrics line(Result result, const ObjectiveOptions& /*options*/) {
   if (!is_pair(result)) return {{"score", first(result).logp}};
   return {{"score_chosen", first(result).logp}, {"score_rejected", last(result).logp}, {"margin", margin(result)}};
 }
 
-Metrics record(Result pair, const Options& /*options*/) {
+Metrics record(Result pair, const ObjectiveOptions& /*options*/) {
   return {{"margin", margin(pair)},
           {"scores/chosen", first(pair).logp},
           {"scores/rejected", last(pair).logp},
@@ -234,8 +234,9 @@ const ObjectiveMetrics& metrics_of(const ObjectiveOptions& options) {
   return is_sft(options) ? of_sft : is_kto(options) ? of_kto : is_reward(options) ? of_reward : of_dpo;
 }
 
-Metrics summarize(std::span<const ExampleResult> results, const Options& options) {
-  Metrics metrics = metrics_of(options).summary(results, options);
+Metrics summarize(std::span<const ExampleResult> results, const ObjectiveOptions& objective,
+                  const TrainingOptions& training) {
+  Metrics metrics = metrics_of(objective).summary(results, objective, training);
   if (results.empty() || results.front().router_weight == 0) return metrics;
   double mean = 0;
   for (const ExampleResult& result : results) mean += result.router_loss / static_cast<double>(results.size());

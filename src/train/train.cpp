@@ -19,7 +19,7 @@ namespace {
 
 void check_best_metric(const Options& options) {
   std::vector<std::string> names;
-  for (const auto& metric : summarize({}, options)) names.push_back(metric.first);
+  for (const auto& metric : summarize({}, options, options)) names.push_back(metric.first);
   if (!tracks_best(options) || std::ranges::find(names, best_metric(options)) != names.end()) return;
   throw InputError(fmt::format("metric_for_best_model: evaluation gives no '{}'. Choose among {}.",
                                options.metric_for_best_model, fmt::join(names, ", ")));

@@ -24,10 +24,10 @@ TrainingLoop::TrainingLoop(const RankContext& context, const RunSpec& spec, Trai
       result_(result),
       samples_(samples),
       schedule_(options_, std::ssize(spec.training)),
-      logger_(
-          world_,
-          {options_, spec.job, spec.hardware, spec.workload, spec.plan, spec.training, spec.evaluation, spec.origin},
-          schedule_),
+      logger_(world_,
+              {options_, options_, options_, options_.max_length, !options_.ref_model_name_or_path.empty(), spec.job,
+               spec.hardware, spec.workload, spec.plan, spec.training, spec.evaluation, spec.origin},
+              schedule_),
       say_([this](std::string_view line) { logger_.say(line); }),
       saved_at_(seconds_running()) {
   if (checkpoints.start()) resume(*checkpoints.start());
@@ -125,7 +125,7 @@ void TrainingLoop::evaluate() {
   logger_.add_evaluation(position_.step, results, of_samples, seconds_running() - started);
   position_.is_evaluated = true;
   if (!tracks_best(options_) || position_.step == 0) return;
-  const double value = value_of(summarize(results, options_), best_metric(options_));
+  const double value = value_of(summarize(results, options_, options_), best_metric(options_));
   const double lead = (prefers_greater(options_) ? 1 : -1) * (value - position_.best_value);
   const auto leads_by = [&](double least) {
     return std::isfinite(value) && (position_.best_step == 0 || lead > least);
