@@ -19,7 +19,8 @@ void export_run(const Call& call) {
     return Base{job.policy, weights};
   };
   Machine machine(call.world, flags);
-  dpo::export_run(machine.start(), call.invocation.runs.front(), flags, open_base, call.speaker());
+  const ExportFlags asked{flags, flags.model_name_or_path, flags.model_revision, flags.cache_dir, flags.export_dtype};
+  dpo::export_run(machine.start(), call.invocation.runs.front(), asked, open_base, call.speaker());
 }
 
 }  // namespace dpo::cli

@@ -29,7 +29,7 @@ void check_build(const World& world, std::string_view build, DoctorReport& repor
                   other - builds.begin()));
 }
 
-void check_ranks(const World& world, const Machine& machine, const Options& options, DoctorReport& report) {
+void check_ranks(const World& world, const Machine& machine, const LayoutOptions& options, DoctorReport& report) {
   const Hardware& hardware = machine.hardware();
   std::string gpu = "device: cpu";
   const std::vector<Gpu> gpus = options.device == "cpu" ? std::vector<Gpu>() : visible_gpus(gpu);

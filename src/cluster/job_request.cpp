@@ -51,7 +51,7 @@ std::int64_t memory_gib(const RunSpec& spec) {
   return std::max<std::int64_t>(1, std::min(static_cast<std::int64_t>(wanted), spec.hardware.host_bytes / from_gib(1)));
 }
 
-std::string launcher_of(const Options& options, bool is_slurm, std::string_view build) {
+std::string launcher_of(const JobOptions& options, bool is_slurm, std::string_view build) {
   if (options.launcher == (is_slurm ? "pals" : "srun")) {
     throw InputError(
         fmt::format("launcher: {} belongs to {}. Leave the option out.", options.launcher, is_slurm ? "PBS" : "SLURM"));
@@ -63,7 +63,7 @@ std::string launcher_of(const Options& options, bool is_slurm, std::string_view 
   return names("MPICH") || names("MVAPICH") || names("Intel(R) MPI") ? "hydra" : "mpirun";
 }
 
-void require_weights(const Options& options) {
+void require_weights(const ModelOptions& options) {
   if (options.random_weights) return;
   for (const std::filesystem::path folder :
        {options.model_name_or_path, options.ref_model_name_or_path, options.adapter_name_or_path}) {

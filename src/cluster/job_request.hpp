@@ -20,9 +20,9 @@ std::int64_t memory_gib(const RunSpec& spec);
 
 /// The option, or else srun under SLURM, and under PBS the launcher of the MPI that `build` names.
 /// Throws InputError for one of the other scheduler's.
-std::string launcher_of(const Options& options, bool is_slurm, std::string_view build);
+std::string launcher_of(const JobOptions& options, bool is_slurm, std::string_view build);
 /// Throws InputError if a model's folder is here and has no weights: the job would wait in the queue only to fail.
-void require_weights(const Options& options);
+void require_weights(const ModelOptions& options);
 
 /// What the job trains with. `deadline` is the seconds after which it must stop unwarned, or 0.
 Options run_options(const Invocation& invocation, Options planned, std::int64_t deadline);

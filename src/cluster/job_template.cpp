@@ -42,7 +42,7 @@ Lines name_if_set(std::string_view option, const std::string& name) {
                                option, in_quotes(name)));
 }
 
-Lines directives(const Options& options, bool is_slurm) {
+Lines directives(const JobOptions& options, bool is_slurm) {
   const std::string_view prefix = is_slurm ? "#SBATCH" : "#PBS";
   Lines lines;
   for (const std::string& given : options.directives) {
@@ -59,7 +59,7 @@ Lines directives(const Options& options, bool is_slurm) {
   return lines;
 }
 
-std::string job_name(const Options& options) {
+std::string job_name(const OutputOptions& options) {
   constexpr std::size_t kLongest = 60;
   std::string name = (fs::absolute(options.output_dir) / "").lexically_normal().parent_path().filename();
   std::ranges::replace_if(

@@ -17,7 +17,8 @@
 namespace dpo {
 
 /// Every option, under the name of its YAML key and flag. An empty optional is `auto` or "not set".
-/// The table in this room gives each one's meaning and limits. Other rooms take only the parts that they read.
+/// The table in this room gives each one's meaning and limits. The whole is for code that composes a run, or that
+/// stores, compares or prints all of its options. The rooms data, plan and metrics take only the parts that they read.
 struct Options : ModelOptions,
                  DataOptions,
                  ObjectiveOptions,

@@ -93,11 +93,11 @@ void say_how_to_run_ollama(const fs::path& modelfile, const Say& say) {
 /// The weights and files of an export. Opening checks all that can be refused, and reads no weight.
 class Contents {
  public:
-  Contents(const RankContext& context, const TrainedWeights& trained, const Options& flags, const OpenBase& open_base,
-           const Say& say)
+  Contents(const RankContext& context, const TrainedWeights& trained, const ExportFlags& flags,
+           const OpenBase& open_base, const Say& say)
       : host_(context.host), is_qwen2_(flags.as_qwen2), storage_{trained.is_adapter() && !flags.merge} {
     const auto type_for = [&](DType source) {
-      return export_type(flags, export_type(trained.identity.options, source));
+      return export_type(flags.export_dtype, export_type(trained.identity.options.export_dtype, source));
     };
     ModelSpec model{trained.folder};
     if (is_reward(trained.identity.options) && (is_qwen2_ || names_gguf(flags.to))) {
@@ -159,7 +159,7 @@ class Contents {
 
  private:
   /// A result is stored as PEFT wants it. A checkpoint has only what was trained.
-  static FloatTensors whole_adapter(const RankContext& context, const TrainedWeights& trained, const Options& flags,
+  static FloatTensors whole_adapter(const RankContext& context, const TrainedWeights& trained, const ExportFlags& flags,
                                     const OpenBase& open_base, const Say& say) {
     if (!trained.checkpoint) return weights_of(TensorFiles::open_adapter(trained.folder), context.host);
     if (trained.is_stacked()) {
@@ -199,7 +199,7 @@ void export_gguf(const TrainedWeights& trained, const GgufConverter& converter, 
 
 }  // namespace
 
-void export_run(const RankContext& context, const fs::path& source, const Options& flags, const OpenBase& open_base,
+void export_run(const RankContext& context, const fs::path& source, const ExportFlags& flags, const OpenBase& open_base,
                 const Say& say) {
   const fs::path to = flags.to;
   const TrainedWeights trained = TrainedWeights::open(context.world, source, say);

@@ -75,7 +75,7 @@ std::string serving(const Options& options, const Json& adapter, const std::stri
 }
 
 /// Only where the usual way goes wrong.
-const char* loading(const Options& options, const Json& adapter) {
+const char* loading(const ObjectiveOptions& options, const Json& adapter) {
   if (adapter.is_null() || is_reward(options)) return "";
   const Json targets = {adapter.value("target_modules", Json()), adapter.value("target_parameters", Json())};
   if (targets.dump().find("language_model.") == std::string::npos) return "";
@@ -83,14 +83,14 @@ const char* loading(const Options& options, const Json& adapter) {
          "`AutoPeftModelForCausalLM` may build the decoder alone, whose modules this adapter does not name.\n";
 }
 
-std::vector<std::string> data_names(const Options& options) {
+std::vector<std::string> data_names(const DataOptions& options) {
   std::vector<std::string> names;
   if (!options.dataset_name.empty()) names.push_back(options.dataset_name);
   for (const DatasetEntry& entry : options.datasets) names.push_back(entry.path);
   return names.empty() ? options.data_files : names;
 }
 
-const char* method_of(const Options& options) {
+const char* method_of(const ObjectiveOptions& options) {
   if (is_sft(options)) return "by supervised fine-tuning";
   if (is_kto(options)) return "with Kahneman-Tversky Optimization";
   return is_reward(options) ? "as a reward model" : "with Direct Preference Optimization";

@@ -12,7 +12,7 @@ namespace dpo {
 namespace fs = std::filesystem;
 
 DType result_type(const OutputOptions& options, const ModelSpec& policy) {
-  return export_type(options, policy.adapter ? DType::float32 : policy.source_type);
+  return export_type(options.export_dtype, policy.adapter ? DType::float32 : policy.source_type);
 }
 
 ResultWriter::ResultWriter(const World& world, const Options& options, const ModelSpec& policy,

@@ -39,7 +39,7 @@ void check_adapter_fits(const ModelSpec& base, const FloatTensors& adapter) {
 }
 
 /// Those that open the base of the adapter in `folder` as the run loaded it, or as the flags ask.
-Options base_options(const fs::path& folder, const Options& run, const Options& flags) {
+Options base_options(const fs::path& folder, const Options& run, const ExportFlags& flags) {
   const Json adapter = read_json_object(folder / kAdapterConfig);
   const bool is_named = !flags.model_name_or_path.empty();
   Options options;
@@ -99,7 +99,7 @@ Inputs TrainedWeights::inputs() const {
       add_model("the adapter's base", read_json_object(adapter / kAdapterConfig).value("base_model_name_or_path", ""));
     }
   }
-  const Options& run = identity.options;
+  const ModelOptions& run = identity.options;
   for (const std::string& name :
        {run.model_name_or_path, run.ref_model_name_or_path, run.adapter_name_or_path, run.tokenizer_name_or_path}) {
     add_model("a model that the run started from", name);
@@ -107,7 +107,7 @@ Inputs TrainedWeights::inputs() const {
   return found;
 }
 
-AdapterOnBase open_with_base(const RankContext& context, const TrainedWeights& trained, const Options& flags,
+AdapterOnBase open_with_base(const RankContext& context, const TrainedWeights& trained, const ExportFlags& flags,
                              const OpenBase& open_base, const Say& say) {
   const bool is_named = !flags.model_name_or_path.empty();
   const auto open = [&](const fs::path& folder, const FloatTensors& adapter, const ModelIdentity& trained_on) {
@@ -157,7 +157,7 @@ AdapterOnBase open_with_base(const RankContext& context, const TrainedWeights& t
 }
 
 WeightSource open_origin(const RankContext& context, const TrainedWeights& trained, Architecture model,
-                         const Options& flags, const OpenBase& open_base) {
+                         const ExportFlags& flags, const OpenBase& open_base) {
   if (!trained.checkpoint) return open_model(trained.folder, model, false);
   const Options& run = trained.identity.options;
   const bool is_named = !flags.model_name_or_path.empty();
@@ -166,7 +166,7 @@ WeightSource open_origin(const RankContext& context, const TrainedWeights& train
   options.model_name_or_path = is_named           ? flags.model_name_or_path
                                : is_taken(folder) ? folder.string()
                                                   : run.model_name_or_path;
-  options.model_revision = (is_named ? flags : run).model_revision;
+  options.model_revision = is_named ? flags.model_revision : run.model_revision;
   options.cache_dir = flags.cache_dir.empty() ? run.cache_dir : flags.cache_dir;
   options.objective = run.objective;
   options.random_weights = run.random_weights;

@@ -28,6 +28,14 @@ struct TrainedWeights {
   [[nodiscard]] Inputs inputs() const;
 };
 
+/// What the `export` command is asked for. An empty string leaves the choice to the run.
+struct ExportFlags : ExportOptions {
+  std::string model_name_or_path;
+  std::string model_revision;
+  std::string cache_dir;
+  std::string export_dtype;
+};
+
 /// A model, with an adapter attached whose weights are not opened.
 struct Base {
   ModelSpec model;
@@ -43,12 +51,12 @@ struct AdapterOnBase {
 };
 
 /// The trained adapter, and the model that it was trained on or that the `flags` of the export name in its place.
-AdapterOnBase open_with_base(const RankContext& context, const TrainedWeights& trained, const Options& flags,
+AdapterOnBase open_with_base(const RankContext& context, const TrainedWeights& trained, const ExportFlags& flags,
                              const OpenBase& open_base, const Say& say);
 
 /// The files that the export of a whole `model` takes after. A checkpoint has only what was trained, so they are then
 /// those that the run started from, or that the `flags` name in their place.
 WeightSource open_origin(const RankContext& context, const TrainedWeights& trained, Architecture model,
-                         const Options& flags, const OpenBase& open_base);
+                         const ExportFlags& flags, const OpenBase& open_base);
 
 }  // namespace dpo

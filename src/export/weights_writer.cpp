@@ -78,10 +78,10 @@ void check_values(const TensorHeader& tensor, std::span<const float> values) {
 
 }  // namespace
 
-DType export_type(const OutputOptions& options, DType otherwise) {
-  if (options.export_dtype == "float32") return DType::float32;
-  if (options.export_dtype == "bfloat16") return DType::bfloat16;
-  return options.export_dtype == "float16" ? DType::float16 : otherwise;
+DType export_type(std::string_view export_dtype, DType otherwise) {
+  if (export_dtype == "float32") return DType::float32;
+  if (export_dtype == "bfloat16") return DType::bfloat16;
+  return export_dtype == "float16" ? DType::float16 : otherwise;
 }
 
 WeightSource as_origin(const Architecture& model, WeightSource weights) {

@@ -2,17 +2,17 @@
 
 #include <filesystem>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "io/weights/safetensors.hpp"
-#include "src/config/options.hpp"
 #include "src/load/weight_source.hpp"
 #include "src/optim/optimizer_state.hpp"
 
 namespace dpo {
 
 /// `export_dtype`, if that is set.
-DType export_type(const OutputOptions& options, DType otherwise);
+DType export_type(std::string_view export_dtype, DType otherwise);
 
 /// How weights are to be stored.
 struct Storage {

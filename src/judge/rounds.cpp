@@ -23,7 +23,7 @@ using Use = PreparedRun::Use;
 
 /// Where one round keeps its work.
 struct Round {
-  Round(const Options& options, std::int64_t count)
+  Round(const OutputOptions& options, std::int64_t count)
       : number(count), name(fmt::format("round-{}", count)), folder(fs::path(options.output_dir) / name) {}
 
   /// Once they are there, the round has nothing left to sample or judge.
@@ -103,7 +103,7 @@ void adopt_new_judge(const RunIdentity& now, const Say& say) {
 }
 
 /// Before another run takes the folder. Samples are named after their settings, and so may stay.
-void remove_pairs(const Options& options, const Inputs& inputs) {
+void remove_pairs(const OutputOptions& options, const Inputs& inputs) {
   const FolderClaim claim(options.output_dir);
   Manifest files;
   for (std::int64_t number = 1; files.empty() || is_taken(Round(options, number - 1).pairs()); ++number) {

@@ -24,8 +24,8 @@ template <typename Value, typename Part>
 std::string option(const RunLog& run, std::string_view name, Value Part::*member) {
   return run.options ? fmt::format("{} (now {})", name, *run.options.*member) : std::string(name);
 }
-std::string learning_rate(const RunLog& run) { return option(run, "learning_rate", &Options::learning_rate); }
-std::string beta(const RunLog& run) { return option(run, "beta", &Options::beta); }
+std::string learning_rate(const RunLog& run) { return option(run, "learning_rate", &TrainingOptions::learning_rate); }
+std::string beta(const RunLog& run) { return option(run, "beta", &ObjectiveOptions::beta); }
 
 std::string some_of(std::vector<std::string> items) {
   if (items.size() > kLinesShown) {
@@ -253,7 +253,7 @@ Verdict loss_spike(const RunLog& run, bool was_thrown) {
   for (const Spike& other : std::span(run.spikes).subspan(1)) others.push_back(fmt::format("{}", other.step));
   if (!others.empty()) evidence += fmt::format(" Lower spikes, by step: {}.", some_of(others));
   const std::string gentler = fmt::format("{} or {}, or raise warmup_steps.", learning_rate(run),
-                                          option(run, "max_grad_norm", &Options::max_grad_norm));
+                                          option(run, "max_grad_norm", &TrainingOptions::max_grad_norm));
   return Finding{"loss_spike", "The loss spiked", evidence,
                  (blames_rows ? "Read those rows. If they are sound, lower " : "No row stands out. Lower ") + gentler};
 }

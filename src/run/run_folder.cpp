@@ -65,7 +65,7 @@ void refuse_own_inputs(const fs::path& folder, const Inputs& inputs) {
 }
 
 /// What `folder` holds, but for the caches and logs that this run may have begun to fill there.
-std::vector<fs::path> others_contents(const Options& options, const fs::path& folder) {
+std::vector<fs::path> others_contents(const OutputOptions& options, const fs::path& folder) {
   const fs::path root = cache_root(options.cache_dir).value_or("");
   const fs::path hub = HubSettings::from_environment(options.cache_dir).cache;
   Inputs own;
@@ -84,7 +84,7 @@ std::vector<fs::path> others_contents(const Options& options, const fs::path& fo
 }
 
 /// For a folder that holds no run.
-void refuse_others_files(const Options& options, const fs::path& folder) {
+void refuse_others_files(const OutputOptions& options, const fs::path& folder) {
   if (const fs::path file = foreign_model_file(folder, std::nullopt); !file.empty()) refuse_foreign(file);
   for (const fs::path& entry : entries_of(folder)) {
     if (has_checkpoint_name(entry) || std::ranges::count(kLogFiles, entry.filename().string()) > 0)

@@ -131,7 +131,7 @@ void refuse_as_model(const fs::path& folder) {
 }
 
 std::optional<std::int64_t> stored_batch_size(RunIdentity now) {
-  const auto pairs_a_rank = [](const Options& o) {
+  const auto pairs_a_rank = [](const TrainingOptions& o) {
     return o.per_device_train_batch_size * o.gradient_accumulation_steps;
   };
   for (const RunIdentity& before : earlier_runs(now.options)) {

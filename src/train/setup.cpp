@@ -42,7 +42,7 @@ bool expands_on_merge(const ModelSpec& model) {
          (stored != Format::mxfp4 || model.merged.value().settings.experts_rank() > 0);
 }
 
-Format asked_format(const Options& options) {
+Format asked_format(const ModelOptions& options) {
   if (options.load_in_4bit) return four_bit(options.bnb_4bit_quant_type == "fp4", options.use_bnb_nested_quant);
   return options.load_in_8bit ? Format::int8 : Format::dense;
 }
