@@ -294,8 +294,7 @@ class Backend : public Device {
   /// `values` start a record of a matrix with `columns`. `offset` is used by the nested formats.
   virtual void quantize(const Tensor& records, Format format, std::int64_t columns, const Tensor& values,
                         const Tensor& maxima, float offset) = 0;
-  virtual void dequantize(const Tensor& matrix, const Tensor& records, Format format) = 0;
-  /// Fills `out` with the rows from `first_row` on. This one takes MXFP4 too, in whole records.
+  /// Fills `out` with the rows from `first_row` on. MXFP4 comes in whole records.
   virtual void dequantize_rows(const Tensor& out, const QuantizedMatrix& matrix, std::int64_t first_row) = 0;
 
   /// Sums token scores into the `completions` (bytes of CompletionState): as the reference's, or as the policy's.

@@ -174,10 +174,6 @@ class Formulas : public Backend {
     });
     launcher_.each("quantize_scales", count, math::QuantizeScales{records.data, format, shape, maxima, offset});
   }
-  void dequantize(const Tensor& matrix, const Tensor& records, Format format) override {
-    over_runs<math::Dequantize>("dequantize", matrix, matrix, records.data, format,
-                                record_shape(format, matrix.columns));
-  }
   void dequantize_rows(const Tensor& out, const QuantizedMatrix& matrix, std::int64_t first_row) override {
     math::with_compute_type(out.type,
                             [&]<typename T>(T) { math::dequantize_rows<T>(launcher_, out, matrix, first_row); });

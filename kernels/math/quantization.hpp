@@ -147,18 +147,12 @@ struct QuantizeScales {
   }
 };
 
-template <typename T, int Width>
-struct Dequantize {
-  Tensor matrix;
+/// The values of one run, in each format.
+template <int Width>
+struct QuantizedPiece {
   const std::byte* records;
   Format format;
   RecordShape shape;
-
-  DPO_HOST_DEVICE void operator()(std::int64_t row, std::int64_t run) const {
-    store(matrix.row<T>(row) + run * Width, format == Format::int8  ? eight_bit(row, run * Width)
-                                            : format == Format::fp8 ? fp8(row, run * Width)
-                                                                    : four_bit(row * matrix.columns + run * Width));
-  }
 
   [[nodiscard]] DPO_HOST_DEVICE Floats<Width> fp8(std::int64_t row, std::int64_t column) const {
     const std::byte* record = records + row * shape.bytes;
@@ -212,7 +206,7 @@ struct DequantizeRows {
     const std::int64_t top = band * kBand, last = out.rows - 1 - top, column = run * Width;
     const auto first = static_cast<std::uint32_t>(first_row + top),
                height = static_cast<std::uint32_t>(matrix.piece_rows);
-    Dequantize<T, Width> piece{out, matrix.records.data + first / height * matrix.piece_bytes, matrix.format, shape};
+    QuantizedPiece<Width> piece{matrix.records.data + first / height * matrix.piece_bytes, matrix.format, shape};
     std::uint32_t row = first % height;
     Floats<Width> values[kBand];
     for (int i = 0; i < kBand; ++i) {

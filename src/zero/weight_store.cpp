@@ -189,7 +189,7 @@ void WeightStore::dequantize(const UnitLayout& layout, const Tensor& whole, cons
       const Tensor rows = matrix.row_range(row, stored.parameter.pieces[index].rows);
       const Tensor records = whole.row_range(piece.offset, piece.bytes());
       format == Format::dense ? context_.backend.copy(rows, records, Stream::compute)
-                              : context_.backend.dequantize(rows, records, format);
+                              : context_.backend.dequantize_rows(rows, {records, format, rows.rows}, 0);
       row += rows.rows;
     }
   }

@@ -33,7 +33,7 @@ void expect_bitsandbytes(Backend& backend, Format format, const std::string& nam
   const std::vector<float> all = bench.download<float>(maxima);
   const auto mean = static_cast<float>(std::accumulate(all.begin(), all.end(), 0.0) / static_cast<double>(all.size()));
   backend.quantize(records, format, kColumns, values, maxima, mean);
-  backend.dequantize(matrix, records, format);
+  backend.dequantize_rows(matrix, {records, format, kRows}, 0);
   EXPECT_TRUE(bench.download<float>(matrix) == fixture<float>(name + ".dequantized")) << name;
 
   const auto ours = bench.download<std::uint8_t>(records);

@@ -175,7 +175,7 @@ Results quantized(Workbench& bench) {
     const Tensor records = bench.zeros(DType::uint8, ceil_div(values.rows, shape.values) * shape.bytes);
     bench.on.block_maxima(maxima, values, shape.block_values);
     bench.on.quantize(records, format, kWidth, values, maxima, 0.05F);
-    bench.on.dequantize(results.emplace_back(bench.values(1023, kWidth, kSpare)), records, format);
+    bench.on.dequantize_rows(results.emplace_back(bench.values(1023, kWidth, kSpare)), {records, format, 1023}, 0);
     // As two experts, with a start and an end inside each.
     bench.on.dequantize_rows(results.emplace_back(bench.values(301, kWidth)),
                              {records, format, 500, 500 * kWidth / shape.values * shape.bytes}, 399);
@@ -186,9 +186,7 @@ Results quantized(Workbench& bench) {
     const bool is_exponent = static_cast<std::int64_t>(i) % shape.bytes >= shape.scales_at && i % 4 == 3;
     records[i] = is_exponent ? 0x3F : math::hash(1, i) & 0xFEU;
   }
-  bench.on.dequantize(results.emplace_back(bench.values(100, kWidth, kSpare)), bench.upload(DType::uint8, records),
-                      Format::fp8);
-  bench.on.dequantize_rows(results.emplace_back(bench.values(90, kWidth)),
+  bench.on.dequantize_rows(results.emplace_back(bench.values(90, kWidth, kSpare)),
                            {bench.upload(DType::uint8, records), Format::fp8, 50, 50 * shape.bytes}, 7);
   const RecordShape mx = record_shape(Format::mxfp4, 2880);
   records.resize(3 * mx.bytes);
