@@ -22,6 +22,8 @@ constexpr std::int64_t kPairBytes = 300;  // its place, its turn, its reference'
 constexpr std::int64_t kGpuChunkStep = 2112;
 constexpr std::int64_t kCpuChunkStep = 128;
 constexpr std::int64_t kChunkSteps = 8;
+/// Below this hidden size kernels are short, and a chunk may have more tokens in proportion, up to so many times.
+constexpr std::int64_t kNarrowSize = 2048, kMostChunkGain = 3;
 /// Of a slice of the vocabulary: enough for a matmul at full speed, and for a collective at full bandwidth.
 constexpr std::int64_t kSliceRows = 8192;
 constexpr double kSlicesHandicap = 1.04;  // the time model does not see the launches that they add
@@ -185,7 +187,9 @@ class Search {
   /// First those that hold any group whole, largest first.
   [[nodiscard]] std::vector<Chunking> chunkings(bool is_short) const {
     const std::int64_t step = hardware_.is_gpu ? kGpuChunkStep : kCpuChunkStep;
-    const std::int64_t most = std::min({kChunkSteps * step, share(), options_.wave_tokens.value_or(share())});
+    const std::int64_t steps = std::clamp(kChunkSteps * kNarrowSize / job_.policy.architecture.hidden_size, kChunkSteps,
+                                          kChunkSteps * (hardware_.is_gpu ? kMostChunkGain : 1));
+    const std::int64_t most = std::min({steps * step, share(), options_.wave_tokens.value_or(share())});
     const Extent& largest = workload_.largest;
     std::vector<Chunking> all;
     for (std::int64_t tokens = most; may_stay_whole(workload_, options_); tokens = (tokens - 1) / step * step) {
