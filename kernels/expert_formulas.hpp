@@ -82,9 +82,9 @@ class ExpertFormulas final : public ExpertKernels {
     launcher_.each("balancing_loss", examples.rows,
                    math::BalancingLoss{examples.row<ExampleState>(), tallies, d_score_sums, top_k, weight});
   }
-  void spread_slopes(const Tensor& d_scores, const Tensor& d_score_sums, const CountedTokens& tokens) override {
-    launcher_.grid("spread_slopes", d_scores.rows, d_scores.columns,
-                   math::SpreadSlopes{d_scores, d_score_sums, tokens});
+  void spread_gradient(const Tensor& d_scores, const Tensor& d_score_sums, const CountedTokens& tokens) override {
+    launcher_.grid("spread_gradient", d_scores.rows, d_scores.columns,
+                   math::SpreadGradient{d_scores, d_score_sums, tokens});
   }
 
  private:

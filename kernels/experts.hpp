@@ -127,7 +127,7 @@ class ExpertKernels {
   virtual void balancing_loss(const Tensor& examples, const Tensor& tallies, const Tensor& d_score_sums,
                               std::int64_t top_k, double weight) = 0;
   /// d_scores = the `d_score_sums` of each token's example, times its repeats.
-  virtual void spread_slopes(const Tensor& d_scores, const Tensor& d_score_sums, const CountedTokens& tokens) = 0;
+  virtual void spread_gradient(const Tensor& d_scores, const Tensor& d_score_sums, const CountedTokens& tokens) = 0;
 };
 
 }  // namespace dpo

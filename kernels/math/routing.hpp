@@ -290,7 +290,7 @@ struct BalancingLoss {
   }
 };
 
-struct SpreadSlopes {
+struct SpreadGradient {
   Tensor d_scores, d_score_sums;
   CountedTokens tokens;
 

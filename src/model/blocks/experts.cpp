@@ -424,7 +424,7 @@ class Experts final : public Block {
     ExpertKernels& kernels = call.backend.experts();
     const Routing routing = routing_of(call);
     const Tensor d_logits = call[kDLogits].column_range(0, logits_);
-    call.routers.d_score_sums ? kernels.spread_slopes(call[kDScores], call.routers.d_score_sums, counted(call))
+    call.routers.d_score_sums ? kernels.spread_gradient(call[kDScores], call.routers.d_score_sums, counted(call))
                               : call.backend.zero(call[kDScores], Stream::compute);
     kernels.route_backward(routing, rows, {by_row(call[kDWeights]), call[kDGate], call[kDScores], d_logits});
     if (const Tensor& sums = call.d_weight(kLogitBias)) kernels.add_group_sums(sums, d_logits, {}, {});
