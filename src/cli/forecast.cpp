@@ -6,6 +6,7 @@
 #include "src/data/dataset.hpp"
 #include "src/data/lengths.hpp"
 #include "src/run/run_files.hpp"
+#include "src/train/end_token.hpp"
 #include "src/train/eval_samples.hpp"
 #include "src/train/machine.hpp"
 
@@ -38,14 +39,17 @@ Examples longest_pairs(const Options& options) {
 }
 
 /// The real pairs, where they are at hand: a plan downloads no data.
-std::optional<Dataset> known_pairs(const World& world, const Options& options, const Setup& setup,
-                                   std::int64_t vocabulary, Effort effort) {
+std::optional<Dataset> known_pairs(const Call& call, const Options& options, const Setup& setup, const Job& job,
+                                   Effort effort) {
+  const std::int64_t vocabulary = job.policy.architecture.vocabulary;
   if (!options.lengths.empty()) return Dataset{pairs_of_lengths(options, vocabulary)};
   if (!is_local(options) || has_judge(options)) return std::nullopt;
   const fs::path tokenizer = setup.tokenizer_folder();
   if (!has_vocabulary(tokenizer)) return std::nullopt;
   const PairSource source(options, tokenizer, vocabulary);
-  return effort == Effort::quick ? source.training_or_sample(world) : source.training(world);
+  Dataset dataset = effort == Effort::quick ? source.training_or_sample(call.world) : source.training(call.world);
+  warn_of_end_token(job, source.tokenizer(), dataset.end_token, call.speaker());
+  return dataset;
 }
 
 /// A plan reads no evaluation set, so its prompts are taken to be as long as any that training may have.
@@ -64,7 +68,7 @@ RunSpec Forecast::assign(const Call& call, const Options& options, Effort effort
   Setup setup(call.world, options, false);
   const Job job = setup.job(hardware, true);
   call.note(setup.notes);
-  std::optional<Dataset> known = known_pairs(call.world, options, setup, job.policy.architecture.vocabulary, effort);
+  std::optional<Dataset> known = known_pairs(call, options, setup, job, effort);
   pairs_ = known ? std::move(known->pairs) : longest_pairs(options);
   if (known) pair_count_ = std::ssize(pairs_);
   if (known && known->stands_for > 0) {

@@ -44,7 +44,7 @@ again resumes. A run that fails does not end the sweep. --json prints a line a r
 )",
      .options =
          "model_name_or_path, model_revision, tokenizer_name_or_path, Data sets, Data, Scored tokens, objective, "
-         "Recipes, cache_dir, json"},
+         "use_peft, lora_modules_to_save, adapter_name_or_path, Recipes, cache_dir, json"},
     {.command = Command::download,
      .name = "download",
      .help = "Fetch all that the run needs from the Hub, and stop.",

@@ -53,8 +53,9 @@ class PairSource {
   [[nodiscard]] std::optional<Dataset> evaluation(const World& world, const Dataset* training = nullptr) const;
 
   /// The `inspect` command, on the training pairs or on the `asked` rows. Collective; rank 0 prints to `out`. With
-  /// `as_json`, the notes go to standard error.
-  void inspect(const World& world, const InspectOptions& asked, bool as_json, std::FILE* out) const;
+  /// `as_json`, the notes go to standard error. Returns the training set's `end_token`, if it read that set.
+  std::optional<std::int32_t> inspect(const World& world, const InspectOptions& asked, bool as_json,
+                                      std::FILE* out) const;
 
   /// training(), with `dataset_name` in place of the options' data sets.
   [[nodiscard]] Dataset load(const std::string& dataset_name, const World& world) const;

@@ -256,8 +256,12 @@ void PairSource::show_named_rows(const World& world, const InspectOptions& asked
   });
 }
 
-void PairSource::inspect(const World& world, const InspectOptions& asked, bool as_json, std::FILE* out) const {
-  if (!asked.rows.empty()) return show_named_rows(world, asked, as_json, out);
+std::optional<std::int32_t> PairSource::inspect(const World& world, const InspectOptions& asked, bool as_json,
+                                                std::FILE* out) const {
+  if (!asked.rows.empty()) {
+    show_named_rows(world, asked, as_json, out);
+    return std::nullopt;
+  }
   Overview overview;
   std::optional<HeldLines> lines;
   if (as_json && world.leads()) lines.emplace();
@@ -286,6 +290,7 @@ void PairSource::inspect(const World& world, const InspectOptions& asked, bool a
     for (const std::string& line : evaluation.summary) say("To evaluate on: " + line);
     for (const std::string& note : evaluation.notes) say("note: " + note);
   });
+  return dataset.end_token;
 }
 
 }  // namespace dpo

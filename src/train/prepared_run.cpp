@@ -64,9 +64,7 @@ void PreparedRun::read_data(Use use, const Job& job) {
     for (const std::string& line : dataset->summary) say_(line);
     for (const std::string& note : dataset->notes) say_("note: " + note);
   }
-  if (!training_.end_token) return;
-  if (const auto warning = warn_of_end_token(job, data_->tokenizer(), *training_.end_token))
-    say_("warning: " + *warning);
+  warn_of_end_token(job, data_->tokenizer(), training_.end_token, say_);
 }
 
 void PreparedRun::require_unchanged(const RunIdentity& run, const Job& job, const Sources& sources) const {

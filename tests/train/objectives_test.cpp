@@ -248,10 +248,18 @@ TEST_F(Objectives, WarnsWhereTheEndOfATurnCannotBeLearned) {
   const Words lora = {"--model_name_or_path", base, "--use_peft", "--max_steps", "1", "--output_dir"};
   EXPECT_TRUE(ended(run("train", "sft-assistant", lora + Words{"run"}), 0,
                     "Set lora_modules_to_save: [embed_tokens, lm_head]"));
-  const Outcome advised =
-      run("train", "sft-assistant", lora + Words{"other", "--lora_modules_to_save", "embed_tokens", "lm_head"});
-  EXPECT_TRUE(ended(advised, 0));
-  EXPECT_THAT(advised.err, testing::Not(HasSubstr("cannot learn to end")));
+  const fs::path instruct = golden_dir() / "models/qwen2";
+  for (const char* command : {"inspect", "plan", "train"}) {
+    SCOPED_TRACE(command);
+    const Words borrowing = {"borrowed", "--tokenizer_name_or_path", instruct};
+    EXPECT_TRUE(ended(run(command, "sft-assistant", lora + borrowing), 0, "cannot learn to end"));
+    for (const Words& sound : {Words{"other", "--lora_modules_to_save", "embed_tokens", "lm_head"},
+                               Words{"instruct", "--model_name_or_path", instruct}}) {
+      const Outcome outcome = run(command, "sft-assistant", lora + sound);
+      EXPECT_TRUE(ended(outcome, 0));
+      EXPECT_THAT(outcome.err, testing::Not(HasSubstr("cannot learn to end")));
+    }
+  }
 }
 
 TEST_F(Objectives, RefusesOptionsOfAnotherObjective) {
