@@ -190,7 +190,7 @@ Architecture read_architecture(const std::filesystem::path& folder) {
   if (is_reward_model(file)) model.take_score_head();
   model.model_type = family.model_type;
   model.stored_type = read_stored_type(file.with_defaults_of(config));
-  read_quantization(file, model);
+  read_quantization(file.is_set("quantization_config") ? file : file.section("text_config"), model);
   return model;
 }
 
