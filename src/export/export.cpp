@@ -100,6 +100,7 @@ class Contents {
       return export_type(flags.export_dtype, export_type(trained.identity.options.export_dtype, source));
     };
     ModelSpec model{trained.folder};
+    bool drops_prediction_heads = false;
     if (is_reward(trained.identity.options) && (is_qwen2_ || names_gguf(flags.to))) {
       throw InputError(
           "export: --as_qwen2 and GGUF write language models, and this run trained a reward model. Export it to a "
@@ -118,26 +119,34 @@ class Contents {
       }
       storage_.type = rounding_.type = type_for(model.source_type);
       weights_ = merged(context, model, opened.base.weights, opened.adapter, rounding_);
-      storage_.origin = opened.base.weights;
+      storage_.take_after(opened.base.weights);
       base_folders_ = {model.folder, model.merged ? model.merged->folder : model.folder};
     } else {
       if (flags.merge) say("note: this run trained all weights, so there is no adapter to merge");
       model.architecture = read_architecture(trained.folder);
       storage_.type = type_for(model.architecture.stored_type);
       weights_ = trained.weights(host_);
-      if (model.architecture.is_wrapped || !trained.checkpoint)
-        storage_.origin = open_origin(context, trained, model.architecture, flags, open_base);
+      const bool needs_origin = model.architecture.is_wrapped || !trained.checkpoint;
+      try {
+        if (needs_origin || counts_prediction_heads(trained.folder))
+          storage_.take_after(open_origin(context, trained, model.architecture, flags, open_base));
+      } catch (const InputError&) {
+        if (needs_origin || !flags.model_name_or_path.empty()) throw;
+        drops_prediction_heads = true;
+        say("note: the model that the run started from is gone or has changed, so the export has no heads for "
+            "multi-token prediction. To keep them, name it in --model_name_or_path");
+      }
       std::erase_if(weights_.headers,
                     [&](const TensorHeader& header) { return is_unused(model.architecture, header.name); });
     }
-    storage_.origin = as_origin(model.architecture, storage_.origin);
     if (is_qwen2_) weights_ = weights_as_qwen2(model.architecture, weights_);
     files_ = trained_sidecars(trained.folder, storage_.is_adapter);
     if (storage_.is_adapter) return;
     files_.merge(sidecar_files(model.folder, trained.folder,
                                {.weights_type = storage_.type,
                                 .is_untied = model.is_untied,
-                                .has_score_head = model.architecture.has_score_head}));
+                                .has_score_head = model.architecture.has_score_head,
+                                .drops_prediction_heads = drops_prediction_heads}));
   }
   Contents(const Contents&) = delete;
   Contents& operator=(const Contents&) = delete;

@@ -20,7 +20,7 @@ ResultWriter::ResultWriter(const World& world, const Options& options, const Mod
                            std::optional<std::int32_t> end_token, std::int64_t pairs)
     : policy_(policy), base_(base), storage_{policy.adapter.has_value(), result_type(options, policy)} {
   world.on_leader([&] {
-    if (!policy.adapter) storage_.origin = as_origin(policy.architecture, base);
+    if (!policy.adapter) storage_.take_after(base);
     SidecarSettings settings{storage_.is_adapter, storage_.type, end_token};
     settings.is_untied = policy.is_untied;
     settings.has_score_head = policy.architecture.has_score_head;

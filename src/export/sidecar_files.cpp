@@ -1,6 +1,7 @@
 #include "src/export/sidecar_files.hpp"
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "io/files.hpp"
@@ -12,6 +13,8 @@ namespace dpo {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr std::array kPredictionHeadCounts{"num_nextn_predict_layers", "mtp_num_hidden_layers"};
 
 std::string text_of(const Json& json) { return json.dump(2) + "\n"; }
 
@@ -135,12 +138,20 @@ void set_special_token(FileContents& files, const char* name, const std::string&
 
 }  // namespace
 
+bool counts_prediction_heads(const fs::path& model_folder) {
+  const Json model = read_json_object(model_folder / "config.json");
+  return std::ranges::any_of(kPredictionHeadCounts, [&](const char* key) { return model.value(key, Json()) > 0; });
+}
+
 FileContents sidecar_files(const fs::path& model_folder, const fs::path& tokenizer_folder,
                            const SidecarSettings& settings) {
   Json model = read_json_object(model_folder / "config.json");
   if (settings.is_untied) {
     model["tie_word_embeddings"] = false;
     if (model.contains("text_config")) model["text_config"]["tie_word_embeddings"] = false;
+  }
+  for (const char* key : kPredictionHeadCounts) {
+    if (settings.drops_prediction_heads && model.contains(key)) model[key] = 0;
   }
   FileContents files = tokenizer_files(tokenizer_folder, settings.chat_template.value_or(""));
   if (!settings.eos_token.empty()) set_special_token(files, "eos_token", settings.eos_token);

@@ -5,11 +5,12 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <optional>
 
-#include "kernels/errors.hpp"
 #include "mpi/stop.hpp"
 #include "src/checkpoint/checkpoint.hpp"
+#include "src/load/checks.hpp"
 
 namespace dpo {
 namespace {
@@ -60,6 +61,10 @@ std::vector<TensorHeader> stored_headers(std::vector<TensorHeader> headers, cons
     header.name = before.name;
     if (before.type == DType::float32 && origin.widest_type != DType::float32) header.type = DType::float32;
   }
+  for (const Parameter& matrix : storage.expanded) {
+    const Piece& piece = matrix.pieces.front();
+    headers.push_back({origin.files.value().as_stored(piece.name).name, storage.type, piece.shape});
+  }
   for (const std::string& name : origin.unused) headers.push_back(origin.files.value().as_stored(name));
   return headers;
 }
@@ -84,19 +89,9 @@ DType export_type(std::string_view export_dtype, DType otherwise) {
   return export_dtype == "float16" ? DType::float16 : otherwise;
 }
 
-WeightSource as_origin(const Architecture& model, WeightSource weights) {
-  const auto is_quantized = [&](const std::string& name) {
-    return weights.stored_format != Format::dense && weights.files.value().as_stored(name).type == DType::uint8;
-  };
-  const auto is_dispensable = [&](const std::string& name) { return is_ignored(model, name); };
-  if (std::ranges::any_of(weights.unused, [&](const auto& name) { return is_dispensable(name) && is_quantized(name); }))
-    std::erase_if(weights.unused, is_dispensable);
-  const auto quantized = std::ranges::find_if(weights.unused, is_quantized);
-  if (quantized == weights.unused.end()) return weights;
-  throw InputError(
-      fmt::format("{}: tensor '{}' is stored quantized, and a whole model cannot carry it along. Start from the "
-                  "unquantized model, or merge with --original_base --model_name_or_path ORIGINAL.",
-                  weights.files.value().file_of(*quantized).string(), *quantized));
+void Storage::take_after(WeightSource weights) {
+  expanded = take_quantized(weights);
+  origin = std::move(weights);
 }
 
 WeightsWriter::WeightsWriter(Backend& host, const std::filesystem::path& folder, std::vector<TensorHeader> headers,
@@ -123,6 +118,19 @@ void WeightsWriter::append(std::span<float> values) {
 }
 
 void WeightsWriter::finish() {
+  for (const Parameter& matrix : storage_.expanded) {
+    const Piece& piece = matrix.pieces.front();
+    const std::int64_t columns = matrix.columns;
+    const std::int64_t whole_records = std::lcm(record_shape(piece.format, columns).values, columns);
+    const std::int64_t batch = round_up(kBatchValues, whole_records) / columns;
+    for (std::int64_t first = 0; first < piece.rows; first += batch) {
+      const std::int64_t rows = std::min(batch, piece.rows - first);
+      std::vector<float> values(rows * columns);
+      storage_.origin.read_rows(host_, matrix, piece, first,
+                                Tensor::dense(values.data(), DType::float32, rows, columns));
+      append(values);
+    }
+  }
   constexpr std::int64_t kBatchBytes = 8 << 20;
   for (const std::string& name : storage_.origin.unused) {
     const TensorFiles& files = storage_.origin.files.value();

@@ -21,11 +21,11 @@ struct Storage {
   /// The checkpoint that a whole model takes after: in its names, in the vectors that it keeps in float32 beside
   /// narrower matrices, and in its unused tensors, which are copied byte for byte.
   WeightSource origin;
-};
+  std::vector<Parameter> expanded;  ///< unused tensors that `origin` holds quantized, which a whole model cannot
 
-/// `weights` as the origin of a whole model, which cannot hold quantized tensors. Quantized prediction heads are left
-/// out, as Transformers ignores them. Throws InputError for a quantized tower.
-WeightSource as_origin(const Architecture& model, WeightSource weights);
+  /// Sets both. Throws InputError for a quantized tensor that cannot be read.
+  void take_after(WeightSource weights);
+};
 
 /// Writes float32 values as safetensors, under the file names that Transformers or PEFT looks for.
 class WeightsWriter {

@@ -73,6 +73,27 @@ class Checker {
     unseen_.erase(piece.name + ".nested_quant_map");
   }
 
+  /// A quantized matrix, or a stack of them, whose shape only the files know.
+  Parameter undescribed(const std::string& name, Format format) {
+    Piece piece{.name = name, .shape = take(name).shape, .format = format};
+    if (format != Format::fp8 && format != Format::int8) {  // 4 bits are stored flat
+      const std::string& state_name = take(quantization_state_name(piece, format)).name;
+      const auto state = nlohmann::json::parse(read_bytes(files_, state_name, 4096), nullptr, false);
+      piece.shape.clear();
+      for (const auto& size : state.is_object() ? state.value("shape", nlohmann::json()) : nlohmann::json())
+        piece.shape.push_back(size.is_number_integer() ? size.get<std::int32_t>() : 0);
+    }
+    const std::size_t most = format == Format::fp8 ? 3 : 2;
+    if (piece.shape.size() < 2 || piece.shape.size() > most || std::ranges::min(piece.shape) < 1)
+      refuse(name, "is quantized, and is not a matrix");
+    piece.rows = piece.shape[0] * (piece.shape.size() == 3 ? piece.shape[1] : 1);
+    Parameter parameter{.pieces = {piece}, .columns = piece.shape.back()};
+    quantized(parameter, piece);
+    return parameter;
+  }
+
+  [[nodiscard]] bool has_seen(const std::string& name) const { return !unseen_.contains(name); }
+
   void repeated(const Parameter& table) {
     if (files_.find(table.second_name) == nullptr) return;
     take(table.second_name);
@@ -180,7 +201,6 @@ WeightSource checked(TensorFiles files, const Architecture& model, const Paramet
       for (const Piece& piece : parameter.pieces) {
         if (piece.format != Format::dense) {
           check.quantized(parameter, piece);
-          source.stored_format = piece.format;
           continue;
         }
         const DType type = check.dense(parameter, piece);
@@ -210,12 +230,27 @@ WeightSource open_model(const std::filesystem::path& folder, Architecture& model
   }
   Architecture stored = model;
   stored.tied_head |= is_tied;
-  return checked(std::move(files), stored, list_parameters(stored, stored.stored_format), folder);
+  WeightSource source = checked(std::move(files), stored, list_parameters(stored, stored.stored_format), folder);
+  source.stored_format = stored.stored_format;
+  return source;
 }
 
 WeightSource open_adapter(const std::filesystem::path& folder, const Architecture& model, const Adapter& adapter) {
   return checked(under_names_of(model, TensorFiles::open_adapter(folder), copy_name("")), model,
                  list_parameters(model, adapter), folder);
+}
+
+std::vector<Parameter> take_quantized(WeightSource& source) {
+  if (!source.files || source.unused.empty() || source.stored_format == Format::dense) return {};
+  Checker check(*source.files, source.files->file_of(source.unused.front()).parent_path());
+  std::vector<Parameter> matrices;
+  for (const std::string& name : source.unused) {
+    const TensorHeader header = source.files->as_stored(name);
+    if (header.type == DType::uint8 && (name.ends_with(".weight") || header.copied_type == "F8_E4M3"))
+      matrices.push_back(check.undescribed(name, source.stored_format));
+  }
+  std::erase_if(source.unused, [&](const std::string& name) { return check.has_seen(name); });
+  return matrices;
 }
 
 }  // namespace dpo

@@ -15,4 +15,7 @@ WeightSource open_model(const std::filesystem::path& folder, Architecture& model
 
 WeightSource open_adapter(const std::filesystem::path& folder, const Architecture& model, const Adapter& adapter);
 
+/// Takes the quantized matrices out of `source.unused`, and their scales with them. Each is a parameter of one piece.
+std::vector<Parameter> take_quantized(WeightSource& source);
+
 }  // namespace dpo

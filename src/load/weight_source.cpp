@@ -82,7 +82,7 @@ void WeightSource::read_rows(Backend& host, const Parameter& parameter, const Pi
     return read_floats(host, *files, piece.name, first * rows.columns,
                        {rows.row<float>(), static_cast<std::size_t>(rows.elements())});
   const RecordShape shape = record_shape(stored_format, rows.columns);
-  std::vector<std::byte> records(rows.elements() / shape.values * shape.bytes);
+  std::vector<std::byte> records(ceil_div(rows.elements(), shape.values) * shape.bytes);
   read_records(host, parameter, piece, first * rows.columns / shape.values, records);
   host.dequantize_rows(rows,
                        {Tensor::dense(records.data(), DType::uint8, std::ssize(records)), stored_format, rows.rows}, 0);

@@ -46,7 +46,7 @@ struct WeightSource {
   /// files, it draws records of FP8 or MXFP4.
   void read_records(Backend& host, const Parameter& parameter, const Piece& piece, std::int64_t first,
                     std::span<std::byte> out) const;
-  /// Fills float32 `rows` [n, columns] of a dense, FP8 or MXFP4 `piece`, from row `first` on, which starts a record.
+  /// Fills float32 `rows` [n, columns] of `piece`, from row `first` on, which starts a record.
   void read_rows(Backend& host, const Parameter& parameter, const Piece& piece, std::int64_t first,
                  const Tensor& rows) const;
 };

@@ -155,15 +155,12 @@ void read_quantization(const ConfigFile& config, Architecture& model) {
 
 }  // namespace
 
-bool is_ignored(const Architecture& model, std::string_view name) {
-  return std::ranges::any_of(model.ignored_prefixes,
-                             [&](const std::string& prefix) { return name.starts_with(prefix); });
-}
-
 bool is_unused(const Architecture& model, std::string_view name) {
   const bool is_of_decoder =
       name.starts_with(model.names.decoder + ".") || name.starts_with(std::string(model.head_name()) + ".");
-  return (model.is_wrapped && !is_of_decoder) || is_ignored(model, name);
+  return (model.is_wrapped && !is_of_decoder) ||
+         std::ranges::any_of(model.ignored_prefixes,
+                             [&](const std::string& prefix) { return name.starts_with(prefix); });
 }
 
 RouterSpec router_of(const Architecture& model) {

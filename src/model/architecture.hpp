@@ -86,8 +86,6 @@ struct Architecture {
   bool operator==(const Architecture&) const = default;
 };
 
-/// Whether Transformers skips a stored tensor of that name.
-bool is_ignored(const Architecture& model, std::string_view name);
 /// Whether text never reaches a stored tensor, or a module of an adapter, of that name.
 bool is_unused(const Architecture& model, std::string_view name);
 

@@ -4,6 +4,7 @@
 
 #include <boost/algorithm/string/erase.hpp>
 #include <cmath>
+#include <functional>
 #include <map>
 #include <nlohmann/json.hpp>
 
@@ -202,6 +203,114 @@ TEST_P(Fp8Checkpoint, TrainsAsItsValuesDo) {
 
 INSTANTIATE_TEST_SUITE_P(Cpu, Fp8Checkpoint, testing::Combine(testing::Values(Mode::cpu), testing::Bool()));
 INSTANTIATE_TEST_SUITE_P(GpuBf16, Fp8Checkpoint, testing::Combine(testing::Values(Mode::gpu_bf16), testing::Bool()));
+
+/// Stores in FP8, with a scale for each block, the matrices that `picks` names. Returns the values that they then have.
+Tensors quantize(Tensors& tensors, const std::function<bool(const std::string&)>& picks) {
+  Tensors dense = tensors;
+  for (auto& [name, stored] : dense) {
+    if (stored.shape.size() < 2 || !picks(name)) continue;
+    std::vector<float> values = stored.floats();
+    std::vector blocks = stored.shape;
+    for (std::int64_t& size : std::span(blocks).last(2)) size = ceil_div(size, 128);
+    const std::int64_t columns = stored.shape.back(), rows = std::ssize(values) / columns;
+    std::vector<float> scales(ceil_div(rows, 128) * blocks.back());
+    for (std::size_t i = 0; i < scales.size(); ++i) scales[i] = 1e-3F * static_cast<float>(i + 1);
+    std::vector<std::uint8_t> codes;
+    for (std::int64_t i = 0; i < std::ssize(values); ++i) {
+      const float scale = scales[i / columns / 128 * blocks.back() + i % columns / 128];
+      values[i] = scale * math::fp8_value(codes.emplace_back(math::fp8_code(values[i] / scale)));
+    }
+    stored = Stored::of("F32", stored.shape, values);
+    tensors[name] = Stored::of("F8_E4M3", stored.shape, codes);
+    tensors[name + "_scale_inv"] = Stored::of("F32", blocks, scales);
+  }
+  return dense;
+}
+
+Stored ramp(const std::vector<std::int64_t>& shape) {
+  std::vector<float> values(TensorHeader{.shape = shape}.elements());
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = 1e-3F * static_cast<float>(i % 251);
+  return Stored::of("F32", shape, values);
+}
+
+bool is_mlp(const std::string& name) { return name.find("language_model.layers.0.mlp.") != std::string::npos; }
+
+TEST_F(Published, TextConfigMayHoldTheQuantization) {
+  const fs::path original = golden_path("models", "families/qwen3_5");
+  Tensors tensors = tensors_in(original);
+  const Tensors dense = quantize(tensors, is_mlp);
+  const auto by = [&](const char* method) {
+    Json settings;
+    settings["text_config"]["quantization_config"]["quant_method"] = method;
+    return changed(original, method, tensors, settings);
+  };
+  const Words unknown = {"--model_name_or_path", by("gptq"), "--output_dir", scratch_ / "refused"};
+  for (const char* command : {"plan", "train"})
+    EXPECT_TRUE(ended(run_case("full-llama", unknown, 1, command), 2, "gptq"));
+  ASSERT_TRUE(ended(train("a", by("fp8")), 0));
+  ASSERT_TRUE(ended(train("b", changed(original, "twin", dense)), 0));
+  expect_same_steps(scratch_ / "a", scratch_ / "b");
+  ASSERT_TRUE(ended(exported("a", "again"), 0));
+  for (const char* result : {"a", "again"})
+    EXPECT_EQ(read_text(scratch_ / result / "config.json").find("quantization_config"), std::string::npos);
+}
+
+TEST_F(Published, TowersAndPredictionHeadsInFp8AreCarriedExpanded) {
+  const fs::path original = golden_path("models", "families/qwen3_5");
+  const Tensors unused = {{"model.visual.extra.weight", ramp({130, 200})},
+                          {"mtp.experts.down_proj", ramp({2, 128, 136})},
+                          {"mtp.long.weight", ramp({15000, 144})},  // more than one batch
+                          {"mtp.extra_norm.weight", ramp({8})}};
+  Tensors tensors = tensors_in(original);
+  tensors.insert(unused.begin(), unused.end());
+  const Tensors dense = quantize(tensors, [&](const auto& name) { return is_mlp(name) || unused.contains(name); });
+  const Json fp8 = {{"quantization_config", {{"quant_method", "fp8"}}}};
+  const std::string model = changed(original, "model", tensors, fp8);
+  ASSERT_TRUE(ended(train("full", model, {"--save_steps", "1", "--export_dtype", "float32"}), 0));
+  ASSERT_TRUE(ended(train("lora", model, kLora), 0));
+  ASSERT_TRUE(ended(exported("full/checkpoint-1", "early"), 0));
+  ASSERT_TRUE(ended(exported("lora", "merged", {"--merge", "--export_dtype", "float32"}), 0));
+  for (const char* result : {"full", "early", "merged"}) {
+    const Tensors written = tensors_in(scratch_ / result);
+    EXPECT_EQ(written.size(), dense.size()) << result;
+    for (const auto& [name, stored] : unused) EXPECT_TRUE(written.at(name) == dense.at(name)) << result << name;
+  }
+  tensors.erase("mtp.long.weight_scale_inv");
+  EXPECT_TRUE(ended(train("refused", changed(original, "damaged", tensors, fp8)), 2, "mtp.long.weight_scale_inv"));
+}
+
+TEST_F(Published, APredictionHeadInFourBitsIsCarriedExpanded) {
+  const fs::path original = golden_path("models", "llama-bnb-nf4"), family = golden_path("models", "families/qwen3_5");
+  ASSERT_TRUE(ended(train("idle", original, kLora + Words{"--lora_target_modules", "q_proj"}), 0));
+  const Words merge = {"--merge", "--export_dtype", "float32"};
+  ASSERT_TRUE(ended(exported("idle", "expanded", merge), 0));
+  const std::string module = "model.layers.0.mlp.up_proj";
+  Tensors tensors = tensors_in(family);
+  for (const auto& [name, stored] : tensors_in(original)) {
+    if (name.starts_with(module)) tensors["mtp.extra" + name.substr(module.size())] = stored;
+  }
+  const Json settings = {{"quantization_config", read_json_object(original / "config.json").at("quantization_config")}};
+  ASSERT_TRUE(ended(train("lora", changed(family, "model", tensors, settings), kLora), 0));
+  ASSERT_TRUE(ended(exported("lora", "merged", merge), 0));
+  const Tensors written = tensors_in(scratch_ / "merged");
+  EXPECT_EQ(written.size(), tensors_in(family).size() + 1);
+  EXPECT_TRUE(written.at("mtp.extra.weight") == tensors_in(scratch_ / "expanded").at(module + ".weight"));
+}
+
+TEST_F(Published, TheExportOfACheckpointHasThePredictionHeadsThatItCounts) {
+  const fs::path original = golden_path("models", "families/deepseek_v3");
+  const std::string head =
+      "model.layers." + read_json_object(original / "config.json").at("num_hidden_layers").dump() + ".enorm.weight";
+  Tensors tensors = tensors_in(original);
+  tensors[head] = ramp({8});
+  const std::string model = changed(original, "model", tensors);
+  ASSERT_TRUE(ended(train("full", model, {"--save_steps", "1"}), 0));
+  ASSERT_TRUE(ended(exported("full/checkpoint-1", "with"), 0));
+  EXPECT_TRUE(tensors_in(scratch_ / "with").contains(head));
+  fs::rename(model, scratch_ / "moved");
+  ASSERT_TRUE(ended(exported("full/checkpoint-1", "without"), 0, "no heads for multi-token prediction"));
+  EXPECT_EQ(read_json_object(scratch_ / "without/config.json").at("num_nextn_predict_layers"), 0);
+}
 
 TEST_F(Published, ModulesThatBitsandbytesSkippedKeepTheirValues) {
   const fs::path original = golden_path("models", "llama-bnb-nf4");
