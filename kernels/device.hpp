@@ -52,6 +52,7 @@ class Device {
   virtual void record(Event event, Stream stream) = 0;
   /// Later work on `stream` starts after the event.
   virtual void wait(Stream stream, Event event) = 0;
+  [[nodiscard]] virtual bool has_happened(Event event) = 0;
   /// These block the calling thread.
   virtual void synchronize(Event event) = 0;
   virtual void synchronize(Stream stream) = 0;

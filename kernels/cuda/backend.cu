@@ -100,6 +100,7 @@ class CudaBackend final : private Streams, public Formulas<Launcher> {
   }
   void record(Event event, Stream stream) override { check(cudaEventRecord(of(event), of(stream)), "record"); }
   void wait(Stream stream, Event event) override { check(cudaStreamWaitEvent(of(stream), of(event)), "wait"); }
+  bool has_happened(Event event) override { return cudaEventQuery(of(event)) == cudaSuccess; }
   void synchronize(Event event) override { check(cudaEventSynchronize(of(event)), "earlier work on the GPU"); }
   void synchronize(Stream stream) override { check(cudaStreamSynchronize(of(stream)), "earlier work on the GPU"); }
   void adopt_thread() override { check(cudaSetDevice(gpu), "choosing the GPU"); }

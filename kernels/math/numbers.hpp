@@ -24,6 +24,15 @@ DPO_HOST_DEVICE To same_bits(const From& from) {
   return to;
 }
 
+/// A product that is rounded before anything is added to it. The host build turns contraction off instead.
+DPO_HOST_DEVICE float rounded_product(float left, float right) {
+#ifdef __CUDA_ARCH__
+  return __fmul_rn(left, right);
+#else
+  return left * right;
+#endif
+}
+
 DPO_HOST_DEVICE float widen(float value) { return value; }
 DPO_HOST_DEVICE float widen(BFloat16 value) { return same_bits<float>(std::uint32_t{value.bits} << 16); }
 DPO_HOST_DEVICE float widen(Float16 value) {

@@ -41,6 +41,7 @@ struct Blend {
   DPO_HOST_DEVICE void operator()(std::int64_t index) const { out[index] = keep * out[index] + add * input[index]; }
 };
 
+/// It gives the same bits on a GPU and on the cores, so either may take any weight.
 template <typename T, bool WritesState>
 struct Adam {
   float* __restrict__ masters;
@@ -52,10 +53,12 @@ struct Adam {
 
   DPO_HOST_DEVICE void operator()(std::int64_t index) const {
     const float gradient = gradients[index] * step.gradient_scale;
-    const float first = step.beta1 * first_moments[index] + step.one_minus_beta1 * gradient;
-    const float second = step.beta2 * second_moments[index] + step.one_minus_beta2 * gradient * gradient;
-    const float weight = masters[index] * step.decay_factor -
-                         step.step_size * first / (sqrtf(second) * step.inverse_root_bias + step.epsilon);
+    const float first =
+        rounded_product(step.beta1, first_moments[index]) + rounded_product(step.one_minus_beta1, gradient);
+    const float second =
+        rounded_product(step.beta2, second_moments[index]) + rounded_product(step.one_minus_beta2 * gradient, gradient);
+    const float spread = rounded_product(sqrtf(second), step.inverse_root_bias) + step.epsilon;
+    const float weight = rounded_product(masters[index], step.decay_factor) - step.step_size * first / spread;
     narrow(working[index], weight);
     if (!WritesState) return;
     first_moments[index] = first;

@@ -7,15 +7,6 @@
 
 namespace dpo::math {
 
-/// A product that is rounded before anything is added to it. The host build turns contraction off instead.
-DPO_HOST_DEVICE float rounded_product(float left, float right) {
-#ifdef __CUDA_ARCH__
-  return __fmul_rn(left, right);
-#else
-  return left * right;
-#endif
-}
-
 struct NestedTable {
   float values[256];
 };

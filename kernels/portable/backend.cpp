@@ -37,6 +37,7 @@ class PortableBackend final : public Formulas<Launcher> {
   Event make_event() override { return {}; }
   void record(Event /*event*/, Stream /*stream*/) override {}
   void wait(Stream /*stream*/, Event /*event*/) override {}
+  bool has_happened(Event /*event*/) override { return true; }
   void synchronize(Event /*event*/) override {}
   void synchronize(Stream /*stream*/) override {}
   void adopt_thread() override {}

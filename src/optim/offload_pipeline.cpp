@@ -83,6 +83,7 @@ void OffloadPipeline::run(std::span<const Slice> shards, bool is_shared, const S
   std::chrono::duration<double> hidden{};
   if (is_shared && backward_start_) hidden = Clock::now() - *std::exchange(backward_start_, {});
   std::size_t fetched = 0;
+  bool was_link_idle = false;
   for (std::size_t index = 0; index < slices.size(); ++index) {
     const SplitSlice& slice = slices[index];
     Slice on_cores = slice.on_cores;
@@ -91,6 +92,11 @@ void OffloadPipeline::run(std::span<const Slice> shards, bool is_shared, const S
         fetch_gradients(slices[fetched], fetched % kStages);
       }
       on_cores.gradients = await_gradients(slice, index % kStages);
+    }
+    if (was_link_idle) {
+      const std::int64_t taken = slice.on_device.size(), kept = on_cores.size() - taken;  // so it fits the ring
+      ring_.update(slice.on_cores.part(kept, taken), nullptr, kernel, [] {});
+      on_cores = on_cores.part(0, kept);
     }
     if (puts_off_ && hidden.count() > 0 && can_put_off(slice)) {
       std::future<void>& of_unit = prefetched_[on_cores.unit].written;
@@ -101,6 +107,7 @@ void OffloadPipeline::run(std::span<const Slice> shards, bool is_shared, const S
     context_.backend.synchronize(uploaded_[index % kStages]);  // what this stage last held has left
     const Clock::time_point start = Clock::now();
     run_on_cores(on_cores, index % kStages, kernel, !store.placement().is_on_host);
+    was_link_idle = is_shared && ring_.is_idle();
     if (!on_cores.writes_state) hidden -= kSecondPassCost * (Clock::now() - start);
     const auto publish = [&store, &slice](Stream stream) {
       if (slice.ends_unit) store.publish(slice.on_cores.unit, stream);

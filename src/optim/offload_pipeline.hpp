@@ -20,9 +20,11 @@ namespace dpo {
 /// and result, and a trip to the device 24; but the link carries fewer weights a second than the cores. So both work at
 /// once. Clipping keeps either from starting before the last gradient is known, but their inputs can travel earlier.
 ///
+/// Hosts differ, so whenever the link has run out of work, the device takes most of the cores' next part too.
+///
 /// The next step waits for the working weights alone. So where the gradients stay on the host, the cores first write
 /// only those, and go over the slices again for the state once all are published: as many as the next backward pass
-/// will hide, if it lasts as long as this one did. How many changes no bit.
+/// will hide, if it lasts as long as this one did. Neither of these changes a bit.
 class OffloadPipeline {
  public:
   /// For each weight, what the link carries both ways while a token goes backward: 44 GB/s for 4 operations at 500

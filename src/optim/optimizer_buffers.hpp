@@ -16,7 +16,7 @@ struct OptimizerPlacement {
   bool takes_gradients_early = false;  ///< the host has room for the gradients of the other part
 };
 
-/// Of a shared update. With less the link bounds it, and with more the host's memory does.
+/// The most that they take of a shared update. With more, even a fast host's memory bounds it.
 constexpr std::int64_t kPercentOnCores = 55;
 
 /// A slice of a shard on the host: the cores update its first elements, and the device the rest.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <functional>
 #include <vector>
@@ -32,6 +33,13 @@ class StagingRing {
     // The way down is queued late, so that it does not hold up the gradients on its stream while the kernel waits.
     in_flight_.push_back({&slot, on_device.adam, slice.adam, std::move(on_stored)});
     if (in_flight_.size() > slots_.size() * 3 / 4) store_oldest();
+  }
+
+  /// Whether all the copies that it has queued are done, both ways.
+  [[nodiscard]] bool is_idle() const {
+    return std::ranges::all_of(slots_, [&](const Slot& slot) {
+      return backend_.has_happened(slot.ready) && backend_.has_happened(slot.stored);
+    });
   }
 
   /// Waits until all is back on the host.

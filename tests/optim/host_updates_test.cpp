@@ -28,9 +28,7 @@ TEST_P(HostUpdates, InSlicesEqualOneOnTheDevice) {
       ended(run_case("full-gemma3", common + Words{"--offload_optimizer", "--output_dir", scratch / "host"}), 0));
   expect_same_steps(scratch / "host", scratch / "device");
   const auto weights = [&](const char* run) { return read_text(scratch / run / "model.safetensors"); };
-  if (GetParam() == Mode::cpu) {
-    EXPECT_TRUE(weights("host") == weights("device"));
-  }
+  EXPECT_TRUE(weights("host") == weights("device"));
 }
 
 INSTANTIATE_TEST_SUITE_P(Cpu, HostUpdates, testing::Values(Mode::cpu));
