@@ -76,6 +76,7 @@ void Decoder::balance_routers(const Wave& wave, double weight) {
 void Decoder::backward(const Wave& wave, const ModelWeights& weights, const Dropout& dropout, Gradients& gradients) {
   Pass pass = pass_over(wave, weights, dropout);
   pass.is_backward = true;
+  pass.prepared.forward = buffers_.shape.weights_stay;
   pass.routers.d_score_sums = buffers_.routers.d_score_sums;
   pieces_.take_d_logp(wave, buffers_.head.d_logp);
   const Tensor d_hidden = buffers_.d_hidden.top(wave.size.tokens);
@@ -102,21 +103,10 @@ void Decoder::backward(const Wave& wave, const ModelWeights& weights, const Drop
 
 Pass Decoder::pass_over(const Wave& wave, const ModelWeights& weights, const Dropout& dropout) {
   pieces_.begin(wave);
-  return {backend_,
-          model_,
-          buffers_.shape,
-          wave.tables,
-          weights.adapter(),
-          {dropout, buffers_.dropped},
-          buffers_.fp8,
-          buffers_.shared,
-          buffers_.dora,
-          buffers_.kept,
-          buffers_.prepared,
-          wave.repeats_weights && buffers_.shape.weights_stay,
-          {},
-          false,
-          &pieces_};
+  const bool repeats = wave.repeats_weights && buffers_.shape.weights_stay;
+  return {backend_,     model_,          buffers_.shape, wave.tables,   weights.adapter(), {dropout, buffers_.dropped},
+          buffers_.fp8, buffers_.shared, buffers_.dora,  buffers_.kept, buffers_.prepared, {repeats, repeats},
+          {},           false,           &pieces_};
 }
 
 /// Sleeps until the device is only a few chunks behind. A launch that has to wait for a long queue, being full or to

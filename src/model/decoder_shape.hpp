@@ -57,11 +57,11 @@ struct DecoderShape {
   bool saves_head = false;            ///< saves the logits' gradient, rather than computing the logits again
   bool offloads_inputs = false;
   bool shares_driver = false;  ///< with the thread of a host update, during the forward passes
+  bool weights_stay = false;   ///< untouched from pass to pass, with their LoRA columns and what is prepared from them
 
   // Of a decoder that samples; else 0.
   std::int64_t kept_tokens = 0;
   std::int64_t kept_sequences = 0;
-  bool weights_stay = false;  ///< untouched from pass to pass, with their LoRA columns and what is prepared from them
 };
 
 }  // namespace dpo

@@ -56,7 +56,7 @@ struct Fp8Buffers {
 /// others.
 class WeightOperands {
  public:
-  WeightOperands(const Fp8Buffer& tokens, const Fp8Buffer& weight, bool is_rounded = false)
+  WeightOperands(const Fp8Buffer& tokens, const Fp8Buffer& weight, bool is_rounded)
       : tokens_buffer_(tokens), weight_buffer_(weight), is_rounded_(is_rounded) {}
 
   /// Where the kernel that produces the next matmul's `tokens` is to round them too; nowhere if that is not FP8.

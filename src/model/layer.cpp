@@ -98,7 +98,7 @@ std::vector<Fp8Buffers> Layer::take_fp8_buffers(Arena& arena, Arena& prepared, c
     const std::int64_t outputs = modules_[i].weight.rows(), inputs = modules_[i].weight.columns;
     buffers[i] = shared;
     if (shape.fp8.forward) buffers[i].weight = {prepared, outputs, inputs + spare};
-    buffers[i].transposed_weight = take(shape.fp8.backward, inputs, outputs + spare);
+    if (shape.fp8.backward) buffers[i].transposed_weight = {prepared, inputs, outputs + spare};
   }
   return buffers;
 }

@@ -48,7 +48,7 @@ class Layer {
   /// By sublayer, the chunk's rows of each activation.
   [[nodiscard]] std::vector<std::vector<Tensor>> activations(const DecoderShape& shape, const LayerMemory& memory,
                                                              const Chunk& chunk) const;
-  /// By module, where the linear ones round their operands. The forward weights go in `prepared`.
+  /// By module, where the linear ones round their operands. The weights go in `prepared`.
   [[nodiscard]] std::vector<Fp8Buffers> take_fp8_buffers(Arena& arena, Arena& prepared,
                                                          const DecoderShape& shape) const;
 

@@ -29,7 +29,7 @@ LayerPass::LayerPass(const Pass& pass, const Layer& layer, std::int64_t index, U
       weights_(std::move(weights)),
       gradients_(std::move(gradients)),
       linears_(layer.modules().size()) {
-  Arena prepared(pass.prepared[index]), fp8_arena(pass.fp8_memory);
+  Arena prepared(pass.prepared_memory[index]), fp8_arena(pass.fp8_memory);
   const auto fp8 = layer.take_fp8_buffers(fp8_arena, prepared, pass.shape);
   Arena dora_arena(pass.dora_memory);
   const auto dora = pass.shape.has_dora ? take_dora_buffers(dora_arena, prepared, layer.modules(), pass.shape)
@@ -51,7 +51,7 @@ LayerPass::LayerPass(const Pass& pass, const Layer& layer, std::int64_t index, U
       first_output += piece.rows;
     }
     linears_[module].emplace(pass.backend, weights_[module], parts, math::hash(math::hash(0, index), module),
-                             fp8[module], dora.empty() ? nullptr : &dora[module], pass.is_prepared);
+                             fp8[module], dora.empty() ? nullptr : &dora[module], pass.prepared);
   }
 }
 

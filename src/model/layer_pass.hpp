@@ -21,8 +21,8 @@ struct Pass {
   const SharedActivations& shared;
   Tensor dora_memory;
   std::span<const std::vector<Kept>> kept;  ///< by layer and sublayer, in sampling
-  std::span<const Tensor> prepared;         ///< as in DecoderBuffers
-  bool is_prepared = false;                 ///< those and the LoRA columns are as this pass needs them
+  std::span<const Tensor> prepared_memory;  ///< DecoderBuffers::prepared
+  Prepared prepared;
   RouterBooks routers;
   bool is_backward = false;
   const PieceExchange* pieces = nullptr;

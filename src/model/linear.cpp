@@ -5,13 +5,14 @@
 namespace dpo {
 
 Linear::Linear(Backend& backend, const ModuleTensors& weights, const std::vector<AdaptedProjection>& adapted,
-               std::uint64_t identity, const Fp8Buffers& fp8, const DoraBuffers* dora, bool is_prepared)
+               std::uint64_t identity, const Fp8Buffers& fp8, const DoraBuffers* dora, Prepared prepared)
     : backend_(backend),
       weight_(weights.weight),
       bias_(weights.bias),
       identity_(identity),
       fp8_(fp8),
-      forward_(fp8.tokens, fp8.weight, is_prepared) {
+      forward_(fp8.tokens, fp8.weight, prepared.forward),
+      backward_(fp8.tokens, fp8.transposed_weight, prepared.backward) {
   if (adapted.empty()) return;
   scale_ = adapted.front().scale;
   adapter_ = {weight_, weights.lora_a, weights.lora_b, round_up(weights.lora_a.rows, kFp8Terms)};
@@ -23,7 +24,7 @@ Linear::Linear(Backend& backend, const ModuleTensors& weights, const std::vector
     has_one_scale_ &= own.scale == scale_;
   }
   if (weights.magnitudes) dora_.emplace(backend, adapter_, *dora);
-  if (is_prepared) return;
+  if (prepared.forward) return;
   backend_.place_adapter(adapter_);
   if (dora_) dora_->measure_rows(scale_, weights.magnitudes);
 }

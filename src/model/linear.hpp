@@ -17,6 +17,12 @@ struct AdaptedProjection {
   float scale;
 };
 
+/// What is as an earlier Linear of the same weights left it.
+struct Prepared {
+  bool forward = false;   ///< the LoRA columns, DoRA's norms and the weight's FP8 copy
+  bool backward = false;  ///< the transposed FP8 copy
+};
+
 /// y = x W' + b, with LoRA if it has an adapter, and DoRA if that has magnitudes.
 ///
 /// The frozen weight and its activations have spare rows and columns, the LoRA columns. The adapter is written there,
@@ -24,11 +30,10 @@ struct AdaptedProjection {
 /// the adapter's share in a matmul of its own would read and write each of y and dx once more, and round twice.
 class Linear {
  public:
-  /// Writes the adapter beside the weight and measures DoRA's norms. If it `is_prepared`, those and the weight's FP8
-  /// copy are as an earlier Linear left them. `identity` tells this module's dropout masks from all others'. The
-  /// adapter's own thin matmuls are never FP8.
+  /// Writes the adapter beside the weight and measures DoRA's norms, unless those are `prepared`. `identity` tells this
+  /// module's dropout masks from all others'. The adapter's own thin matmuls are never FP8.
   Linear(Backend& backend, const ModuleTensors& weights, const std::vector<AdaptedProjection>& adapted,
-         std::uint64_t identity, const Fp8Buffers& fp8, const DoraBuffers* dora = nullptr, bool is_prepared = false);
+         std::uint64_t identity, const Fp8Buffers& fp8, const DoraBuffers* dora = nullptr, Prepared prepared = {});
 
   /// y also gets `addend`, if there is one. Without `y` it only fills the LoRA columns of `x`, for backward().
   void forward(const Tensor& x, const Tensor& y, const Tensor& addend, const std::optional<LoraDropout>& dropout) const;
@@ -81,7 +86,7 @@ class Linear {
   std::uint64_t identity_;
   std::optional<Dora> dora_;
   Fp8Buffers fp8_;
-  mutable WeightOperands forward_, backward_{fp8_.tokens, fp8_.transposed_weight};
+  mutable WeightOperands forward_, backward_;
 };
 
 }  // namespace dpo

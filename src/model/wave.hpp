@@ -116,7 +116,7 @@ struct Wave {
   bool starts_step = false;  ///< no gradient of its step has been summed yet
   /// In sampling, the head draws the `targets` before it scores them. Row i of `dropout_keys` seeds that of target i.
   std::optional<TokenDraw> draw;
-  bool repeats_weights = false;  ///< those of the pass before, which this decoder made
+  bool repeats_weights = false;  ///< this decoder has just made the same passes with them
   // If its examples are cut into pieces. Those are its first chunks, and any others are empty.
   Extent whole;  ///< the tables of examples and completions count these scored rows
   int context_ranks = 1;

@@ -73,7 +73,8 @@ DecoderShape decoder_shape(const Job& job, const JobUnits& units, bool trains, c
           .is_selective = layout.recomputes_selectively,
           .saves_head = trains && layout.saves_head(),
           .offloads_inputs = trains && layout.offloads_activations,
-          .shares_driver = layout.offload_optimizer};
+          .shares_driver = layout.offload_optimizer,
+          .weights_stay = trains && layout.converts_once};
 }
 
 JobUnits::JobUnits(const Job& job, std::int64_t slices)

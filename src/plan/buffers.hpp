@@ -30,7 +30,7 @@ struct Layout {
   std::int64_t layers_in_gradients = 0;      ///< follows from the rest: see DecoderBuffers::save_in_gradients()
   std::optional<AttentionKernel> attention;  ///< if the user has chosen
   std::int64_t samples = 0;                  ///< that a rank makes at once, if the job samples
-  bool converts_once = false;  ///< whole weights stay dequantized, or rounded to FP8, in a job that only samples
+  bool converts_once = false;  ///< whole weights stay rounded to FP8, or dequantized if the job only samples
   int expert_parallel = 1;     ///< consecutive ranks that share out each layer's experts
 
   [[nodiscard]] int context_ranks() const { return cutting ? cutting->ranks : 1; }

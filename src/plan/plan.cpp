@@ -137,20 +137,23 @@ class Search {
     return phase.fits;
   }
 
-  /// The ways to recompute and to sample in those `waves`.
+  /// The ways to recompute, to sample and to convert weights in those `waves`.
   [[nodiscard]] std::vector<Layout> variants(const Layout& waves) const {
     std::vector<Layout> layouts = {waves};
     if (most_saving() > 0) layouts.emplace_back(waves).recomputes_selectively = true;
-    if (!workload_.sampling) return layouts;
-    const auto counts = sample_counts(*workload_.sampling, units_.layers, job_.compute_type, hardware_);
+    const bool is_whole = !waves.offload_param && (waves.zero_stage < 3 || hardware_.ranks == 1);
+    // In training, a quantized model is to stay small.
+    const bool converts = job_.trains ? job_.fp8.any() && !units_.dequantizes()
+                                      : workload_.sampling && (units_.dequantizes() || job_.fp8.forward);
+    const auto conversions = is_whole && converts ? std::vector{false, true} : std::vector{false};
+    const auto counts = workload_.sampling
+                            ? sample_counts(*workload_.sampling, units_.layers, job_.compute_type, hardware_)
+                            : std::vector<std::int64_t>{0};
     std::vector<Layout> all;
-    for (const Layout& layout : layouts) {
-      for (const std::int64_t count : counts) all.emplace_back(layout).samples = count;
-      const bool is_whole = !layout.offload_param && (layout.zero_stage < 3 || hardware_.ranks == 1);
-      if (job_.trains || !is_whole || !(units_.dequantizes() || job_.fp8.forward)) continue;
-      for (const std::int64_t count : counts) {
-        all.emplace_back(layout).samples = count;
-        all.back().converts_once = true;
+    for (Layout layout : layouts) {
+      for (const bool once : conversions) {
+        layout.converts_once = once;
+        for (const std::int64_t count : counts) all.emplace_back(layout).samples = count;
       }
     }
     return all;

@@ -164,11 +164,12 @@ class Step {
     // LoRA's thin matmuls nearly double the passes over activations.
     const double moved = bytes_per_step(cost.values_moved) * (job_.policy.adapter ? 1.8 : 1);
     const double slowdown = hardware_.is_gpu && job_.compute_type == DType::float32 ? 15 : 1;
-    // FP8 reads 2 bytes and writes 1 of each operand: the weights once a wave, and a module's input or its output.
-    // A weight's gradient takes both of those, and reads them twice to transpose them.
+    // FP8 reads 2 bytes and writes 1 of each operand: the weights once a wave or a step, and a module's input or its
+    // output. A weight's gradient takes both of those, and reads them twice to transpose them.
     const double of_weights = job_.fp8.backward && gradients > 1 ? 1 : 0;
     const double rounding =
-        (rounded - of_weights) * 3 * (waves_ * cost.linear_weights + tokens_ * cost.linear_values / 2) +
+        (rounded - of_weights) * 3 *
+            ((layout_.converts_once ? 1 : waves_) * cost.linear_weights + tokens_ * cost.linear_values / 2) +
         of_weights * 5 * tokens_ * cost.linear_values;
     return operations * slowdown / (speed_.matmul * busy_) + (layers * moved + rounding) / speed_.memory +
            beyond_dense(cost, layers, gradients > 1);

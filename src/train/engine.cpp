@@ -68,13 +68,16 @@ std::vector<ExampleResult> Engine::run(const Batch& batch, Task task, std::uint6
   bool runs_reference = wants_reference && batch.reference == nullptr;
   if (batch.reference != nullptr)
     set_references(waves, [&](std::int64_t index, std::size_t k) { return (*batch.reference)[index].at(k); });
-  // The reference need not wait for a host update, so all of its waves go first and hide more of that.
-  if (runs_reference && task == Task::differentiate && optimizer().state().updates_on_host() && waves.size() > 1) {
+  // With all of the reference's waves first, they hide more of a host update, and each model is prepared only once.
+  if (runs_reference && task == Task::differentiate && waves.size() > 1 &&
+      (optimizer().state().updates_on_host() || buffers_.decoder->shape.weights_stay)) {
     score_references_ahead(waves);
     runs_reference = false;
   }
+  bool has_prepared = false;
   for (const WavePlan& plan : waves) {
-    Wave wave = send(plan);
+    Wave wave = send(plan, has_prepared);
+    wave.repeats_weights &= !runs_reference;
     wave.starts_step = &plan == &waves.front();
     if (task == Task::differentiate) gradients().begin_wave(wave, &plan == &waves.back());
     if (runs_reference) run_reference(wave);
@@ -98,16 +101,19 @@ std::vector<WavePlan> Engine::waves_of(std::span<const Example> examples, std::s
   return balance(step, cost_, balancing_)[context_.world.rank()];
 }
 
-Wave Engine::send(const WavePlan& plan) {
+Wave Engine::send(const WavePlan& plan, bool& has_prepared) {
   Wave wave = feed_.send(plan);
+  wave.repeats_weights = has_prepared;
+  has_prepared |= wave.size.scored > 0;  // else it skips products
   expert_group_.join(wave);
   wave.context_group = &context_ranks_;
   return wave;
 }
 
 void Engine::score_references_ahead(std::vector<WavePlan>& waves) {
+  bool has_prepared = false;
   for (const WavePlan& plan : waves) {
-    const Wave wave = send(plan);
+    const Wave wave = send(plan, has_prepared);
     run_reference(wave);
     feed_.fetch_results(wave);
   }

@@ -57,7 +57,8 @@ class Engine {
   std::vector<ExampleResult> run(const Batch& batch, Task task, std::uint64_t dropout_seed = 0);
   [[nodiscard]] std::vector<WavePlan> waves_of(std::span<const Example> examples,
                                                std::span<const std::int64_t> indices) const;
-  Wave send(const WavePlan& plan);
+  /// `has_prepared` starts false for each run of waves through the same weights.
+  Wave send(const WavePlan& plan, bool& has_prepared);
   void score_references_ahead(std::vector<WavePlan>& waves);
   void run_reference(const Wave& wave);
   void run_policy(const Wave& wave, Task task, const Dropout& dropout, std::int64_t examples);

@@ -325,6 +325,26 @@ TEST(GpuFp8, BackwardKeepsTheScoresOfBf16) {
   }
 }
 
+// Weights that stream from the host are rounded anew for each pass.
+TEST(GpuFp8, RoundingTheWeightsOnceAStepChangesNoBit) {
+  if (const std::string reason = why_not(Mode::gpu_bf16); !reason.empty()) GTEST_SKIP() << reason;
+  const std::pair<const char*, Words> cases[] = {{"lora-all", {"--fp8", "--piece_tokens", "96"}},
+                                                 {"lora-all", {"--fp8", "--lora_dropout", "0.1"}},
+                                                 {"dora-all", {"--fp8", "--gradient_checkpointing"}},
+                                                 {"full-qwen2", {"--fp8"}}};
+  for (const auto& [name, more] : cases) {
+    const Scratch scratch;
+    const Words run =
+        options_for(Mode::gpu_bf16) + more + Words{"--wave_tokens", "128", "--precompute_ref_log_probs", "false"};
+    const Outcome once = run_case(name, run + Words{"--output_dir", scratch / "once"});
+    if (ended(once, 2, "Hopper")) GTEST_SKIP() << once.err;
+    ASSERT_TRUE(ended(once, 0, "weights converted once"));
+    ASSERT_TRUE(ended(run_case(name, run + Words{"--offload_param", "--output_dir", scratch / "each"}), 0));
+    for (const char* metric : {"loss", "logps/chosen"})
+      EXPECT_EQ(series(scratch / "once", metric), series(scratch / "each", metric)) << name;
+  }
+}
+
 TEST(Layout, AMarginOfRoundingAloneIsATie) {
   const Scratch scratch;
   // The reference is scored in other waves than the policy, so their sums round differently.
