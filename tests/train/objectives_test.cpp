@@ -82,6 +82,7 @@ class Expected {
  private:
   [[nodiscard]] double tolerance(const std::string& kind) const { return tolerances_["float32"][objective_].at(kind); }
   [[nodiscard]] double tolerance_of(const std::string& metric, double wanted) const {
+    if (metric == "aux_loss") return tolerance_of("loss", wanted);
     if (metric == "loss" || metric == "grad_norm") return tolerance(metric) * std::max(1.0, std::abs(wanted));
     for (const auto& kind : tolerances_["metrics"].items()) {
       if (std::find(kind.value().begin(), kind.value().end(), metric) != kind.value().end())

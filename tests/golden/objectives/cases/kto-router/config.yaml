@@ -1,0 +1,20 @@
+# the router's loss, which leaves the KL sequences out
+objective: kto
+model_name_or_path: ../golden/families/models/mixtral
+dataset_name: data/unpaired-chat.jsonl
+shuffle: false
+dtype: float32
+bf16: false
+gradient_checkpointing: false
+logging_steps: 1
+max_steps: 6
+per_device_train_batch_size: 4
+gradient_accumulation_steps: 2
+max_length: 256
+learning_rate: 0.0001
+lr_scheduler_type: constant
+warmup_steps: 0
+weight_decay: 0.0
+max_grad_norm: 1000.0
+beta: 0.1
+router_aux_loss_coef: 0.5

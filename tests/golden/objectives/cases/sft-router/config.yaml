@@ -1,0 +1,19 @@
+# the router's loss, beside a mean over the step's tokens
+objective: sft
+model_name_or_path: ../golden/families/models/qwen3_moe
+dataset_name: data/completion-chat.jsonl
+shuffle: false
+dtype: float32
+bf16: false
+gradient_checkpointing: false
+logging_steps: 1
+max_steps: 6
+per_device_train_batch_size: 4
+gradient_accumulation_steps: 2
+max_length: 256
+learning_rate: 0.0001
+lr_scheduler_type: constant
+warmup_steps: 0
+weight_decay: 0.0
+max_grad_norm: 1000.0
+router_aux_loss_coef: 0.5
