@@ -42,11 +42,30 @@ TEST(Plan, IsTheSameFromItsResolvedOptions) {
   }
 }
 
+constexpr const char* kLlama70B = R"({"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672,
+    "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256,
+    "max_position_embeddings": 131072, "dtype": "bfloat16"})";
+
+TEST(Plan, FitsAPairOf128000TokensFor70BOnEightGpus) {
+  const Scratch scratch;
+  scratch.write("config.json", kLlama70B);
+  const Words asked = Words{"plan", "--model_name_or_path", scratch.path(), "--use_peft", "--gpus_per_node", "8"} +
+                      Words{"--lora_target_modules",
+                            "all-linear",
+                            "--global_batch_size",
+                            "1",
+                            "--max_length",
+                            "131072",
+                            "--lengths",
+                            scratch.write("pair.csv", "prompt,chosen,rejected\n128000,1500,1200\n")};
+  const Outcome plan = run_program(asked, 1, scratch.path());
+  EXPECT_TRUE(ended(plan, 0));
+  EXPECT_NE(plan.out.find("shared by 8 ranks"), std::string::npos) << plan.out;
+}
+
 TEST(Plan, AnswersForHardwareThatIsNotHere) {
   const Scratch scratch;
-  scratch.write("config.json",
-                R"({"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80,
-      "num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256, "dtype": "bfloat16"})");
+  scratch.write("config.json", kLlama70B);
   const Words model = {"plan", "--json",         "--model_name_or_path", scratch.path(), "--gpu_memory_gib",
                        "80",   "--gpus_per_node"};
   const Outcome alone = run_program(model + Words{"1"}, 1, scratch.path());
