@@ -4,6 +4,7 @@
 #include <span>
 
 #include "kernels/attention.hpp"
+#include "kernels/device.hpp"
 #include "kernels/tensor.hpp"
 
 namespace dpo {
@@ -20,9 +21,12 @@ struct DeltaNetSpec {
   [[nodiscard]] constexpr std::int64_t group() const { return value_heads / key_heads; }
   [[nodiscard]] constexpr std::int64_t channels() const { return 2 * key_heads * key_size + value_heads * value_size; }
   [[nodiscard]] constexpr std::int64_t last_inputs() const { return (kWidestConvolution - 1) * channels(); }
+  [[nodiscard]] constexpr std::int64_t state_floats() const { return key_size * value_heads * value_size; }
   /// What a sequence needs to go on: the convolution's last inputs, and each head's state.
-  [[nodiscard]] constexpr std::int64_t kept_floats() const {
-    return last_inputs() + key_size * value_heads * value_size;
+  [[nodiscard]] constexpr std::int64_t kept_floats() const { return last_inputs() + state_floats(); }
+  /// See DeltaNet::summarize().
+  [[nodiscard]] constexpr std::int64_t summary_floats() const {
+    return (1 + ceil_div(key_size, value_size)) * state_floats();
   }
   bool operator==(const DeltaNetSpec&) const = default;
 };
@@ -108,7 +112,8 @@ class DeltaNet {
   DeltaNet& operator=(const DeltaNet&) = delete;
   virtual ~DeltaNet() = default;
 
-  /// Not in place, like the next. That adds to the float32 `d_weight`, if there is one.
+  /// Not in place, like the next. That adds to the float32 `d_weight`, if there is one. Without `out` or `d_input`,
+  /// they write only the carry.
   virtual void convolve(const Convolution& convolution, const Tensor& out) = 0;
   virtual void convolve_backward(const Convolution& convolution, const Tensor& d_out, const Tensor& d_input,
                                  const Tensor& d_weight) = 0;
@@ -116,6 +121,16 @@ class DeltaNet {
   /// `out` is [rows, value_heads x value_size].
   virtual void delta_rule(const DeltaRuleInputs& inputs, const Tensor& out) = 0;
   virtual void delta_rule_backward(const DeltaRuleInputs& inputs, const DeltaRuleGradients& gradients) = 0;
+
+  /// What one segment does to any state, so that it need not wait for the segments before it. The `summary` is float32
+  /// [summary_floats()]: the state that the segment makes of zeros, and then each head's transition.
+  virtual void summarize(const DeltaRuleInputs& inputs, const Tensor& summary) = 0;
+  /// Turns that summary into the one for the state's gradient, going back. Of the gradients it reads d_out, and spoils
+  /// those that are overwritten.
+  virtual void summarize_backward(const DeltaRuleInputs& inputs, const DeltaRuleGradients& gradients,
+                                  const Tensor& summary) = 0;
+  /// Makes the summary's state the one that follows from `start`, in place of zeros.
+  virtual void follow(const Tensor& summary, const Tensor& start, Stream stream) = 0;
 
   /// convolve() into `convolved`, which `inputs` read, and delta_rule(), going on from kept states. Here a segment's
   /// rows are its queries.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "kernels/math/deltanet_advance.hpp"
+#include "kernels/math/deltanet_summary.hpp"
 
 namespace dpo {
 
@@ -26,11 +27,10 @@ class DeltaNetFormulas final : public DeltaNet {
   void convolve(const Convolution& convolution, const Tensor& out) override {
     const std::int64_t chunks = list_chunks(convolution.segments, false);
     math::with_compute_type(shape_.type, [&]<typename T>(T) {
-      launcher_.grid("convolve", chunks, out.columns / math::ConvolutionWalk<T>::kWidth,
-                     math::Convolve<T>{walk<T>(convolution), out});
+      const std::int64_t runs = convolution.input.columns / math::ConvolutionWalk<T>::kWidth;
+      if (out) launcher_.grid("convolve", chunks, runs, math::Convolve<T>{walk<T>(convolution), out});
       if (convolution.segments.carry.after == nullptr) return;
-      launcher_.each("carry_inputs", out.columns / math::ConvolutionWalk<T>::kWidth,
-                     math::CarryInputs<T>{walk<T>(convolution)});
+      launcher_.each("carry_inputs", runs, math::CarryInputs<T>{walk<T>(convolution)});
     });
   }
 
@@ -39,11 +39,13 @@ class DeltaNetFormulas final : public DeltaNet {
     const std::int64_t chunks = list_chunks(convolution.segments, true);
     const Tensor sums = d_weight ? chunk_sums(chunks, convolution.weight.elements()) : Tensor{};
     math::with_compute_type(shape_.type, [&]<typename T>(T) {
-      launcher_.grid("convolve_backward", chunks, d_out.columns / math::ConvolutionWalk<T>::kWidth,
-                     math::ConvolveBackward<T>{walk<T>(convolution), d_out, d_input, sums});
+      const std::int64_t runs = d_out.columns / math::ConvolutionWalk<T>::kWidth;
+      if (d_input) {
+        launcher_.grid("convolve_backward", chunks, runs,
+                       math::ConvolveBackward<T>{walk<T>(convolution), d_out, d_input, sums});
+      }
       if (convolution.segments.carry.d_before == nullptr) return;
-      launcher_.each("carry_inputs_back", d_out.columns / math::ConvolutionWalk<T>::kWidth,
-                     math::CarryInputsBack<T>{walk<T>(convolution), d_out});
+      launcher_.each("carry_inputs_back", runs, math::CarryInputsBack<T>{walk<T>(convolution), d_out});
     });
     add_up(d_weight, sums);
   }
@@ -66,6 +68,45 @@ class DeltaNetFormulas final : public DeltaNet {
     });
     add_up(gradients.d_a_log, sums.column_range(0, heads));
     add_up(gradients.d_dt_bias, sums.column_range(heads, heads));
+  }
+
+  void summarize(const DeltaRuleInputs& inputs, const Tensor& summary) override {
+    const math::StateOrder order(shape_);
+    const auto repeated = [&](int row) {
+      return Tensor{workspace_.spare_values.row_range(row, 1).data, shape_.type, inputs.v.rows, inputs.v.columns,
+                    /*stride=*/0};
+    };
+    const Tensor zeros = repeated(0), out = repeated(1);
+    math::with_compute_type(shape_.type, [&]<typename T>(T) {
+      launcher_.each("zero_values", zeros.columns, math::ZeroValues<T>{zeros.row<T>()});
+    });
+    DeltaRuleInputs probe = inputs, own = inputs;
+    probe.v = zeros;
+    auto* state = summary.row<float>();
+    for (int column = 0; column < order.rows; column += order.columns) {
+      launcher_.each("probe_transition", order.floats, math::ProbeTransition{order, state, column});
+      probe.segments.carry = {state, transitions_in(summary) + order.place_in_transitions({0, 0, column})};
+      delta_rule(probe, out);
+    }
+    own.segments.carry = {.after = state};
+    delta_rule(own, out);
+  }
+
+  void summarize_backward(const DeltaRuleInputs& inputs, const DeltaRuleGradients& gradients,
+                          const Tensor& summary) override {
+    const math::StateOrder order(shape_);
+    DeltaRuleInputs own = inputs;
+    own.segments.carry = {.d_before = summary.row<float>()};  // which does not depend on the state
+    rule_->backward({own, list_chunks(own.segments, true), {}, gradients, /*wants_carry_only=*/true}, workspace_);
+    launcher_.each("transpose_transitions", shape_.spec.summary_floats() - order.floats,
+                   math::TransposeTransitions{order, transitions_in(summary)});
+  }
+
+  void follow(const Tensor& summary, const Tensor& start, Stream stream) override {
+    const math::StateOrder order(shape_);
+    launcher_.each("apply_transitions", order.floats,
+                   math::ApplyTransitions{order, summary.row<float>(), transitions_in(summary), start.row<float>()},
+                   stream);
   }
 
   void advance(const Convolution& convolution, const Tensor& convolved, const DeltaRuleInputs& inputs,
@@ -103,6 +144,10 @@ class DeltaNetFormulas final : public DeltaNet {
                    math::ListChunks{segments.on_device.row<Segment>(), workspace_.chunk_list(),
                                     workspace_.first_chunks.row<std::int32_t>()});
     return chunks;
+  }
+
+  [[nodiscard]] float* transitions_in(const Tensor& summary) const {
+    return summary.row<float>() + shape_.spec.state_floats();
   }
 
   [[nodiscard]] Tensor chunk_sums(std::int64_t chunks, std::int64_t columns) const {

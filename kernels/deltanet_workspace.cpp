@@ -37,6 +37,7 @@ Workspace::Workspace(Arena& arena, const DeltaNetShape& shape)
       chunk_sums(take(arena, DType::float32, shape.has_backward ? chunks.rows : 0,
                       shape.spec.channels() * shape.spec.convolution_width)),
       d_g(take(arena, DType::float32, shape.has_backward ? shape.rows : 0, shape.spec.value_heads)),
+      spare_values(take(arena, shape.type, 2, shape.spec.value_heads * shape.spec.value_size)),
       rule(take(arena, DType::uint8, rule_bytes(shape))) {}
 
 TokenLoopLayout::TokenLoopLayout(const DeltaNetShape& shape)

@@ -37,6 +37,7 @@ struct Workspace {
   Tensor first_chunks;  ///< int32 [segments]
   Tensor chunk_sums;    ///< float32: each chunk's share of a weight's gradient
   Tensor d_g;           ///< float32 [rows, value_heads]
+  Tensor spare_values;  ///< two rows, for a summary: one of zeros, and one that takes the output
   Tensor rule;          ///< bytes, for a TokenLoopLayout or ChunkBuffers
 };
 
@@ -74,6 +75,7 @@ class DeltaRule {
     std::int64_t chunks = 0;  ///< that are listed in the workspace
     Tensor out;
     DeltaRuleGradients gradients;
+    bool wants_carry_only = false;  ///< of a backward
   };
 
   DeltaRule() = default;

@@ -124,7 +124,8 @@ void DecoderBuffers::take_pieces(Arena& arena, const Layers& layers) {
   PieceNeeds most;
   for (const Block* block : layers.blocks()) {
     const PieceNeeds own = block->memory(shape).pieces;
-    most = {std::max(most.key_columns, own.key_columns), std::max(most.state_floats, own.state_floats)};
+    most = {std::max(most.key_columns, own.key_columns), std::max(most.state_floats, own.state_floats),
+            std::max(most.summary_floats, own.summary_floats)};
   }
   pieces = {arena, shape, most, routers.tallies.elements()};
 }

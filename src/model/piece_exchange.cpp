@@ -5,12 +5,16 @@
 namespace dpo {
 namespace {
 
-enum States : std::uint8_t { kRunning, kAfterPrefix, kDAfterPrefix, kDAfter, kBeforePieces };
+enum States : std::uint8_t { kRunning, kAfterPrefix, kDAfterPrefix, kDAfterEven, kDAfterOdd, kBeforePieces };
 
 /// Gradients use it too, but collectives run in one order whatever their streams.
 constexpr Stream kBeside = Stream::outbound;
 
 std::int64_t part_bytes(std::int64_t bytes) { return round_up(bytes, ContextGroup::kAlignment); }
+
+Tensor vector_at(const Tensor& all, std::int64_t row) {
+  return Tensor::dense(all.row<float>(row), all.type, all.columns);
+}
 
 /// A round's rows of a tensor in the stage, in equal parts by member.
 struct Staged {
@@ -47,18 +51,19 @@ PieceBuffers::PieceBuffers(Arena& arena, const DecoderShape& shape, const PieceN
   if (members == 1) return;
   scores = take(DType::float32, shape.whole.scored, kTokenScoreFloats);
   d_logp = take(DType::float32, shape.whole.scored);
+  summaries = take(DType::float32, shape.wave.pieces, needs.summary_floats);
   const std::int64_t round =
       shape.chunk.tokens * needs.key_columns * size_of(shape.has_backward ? DType::float32 : shape.type);
-  const std::int64_t summed = std::max({summed_floats, needs.state_floats, scores.elements()});
-  stage =
-      take(DType::uint8, members * part_bytes(std::max(round, ceil_div(summed * size_of(DType::float32), members))));
+  const std::int64_t floats =
+      std::max(needs.summary_floats, ceil_div(std::max(summed_floats, scores.elements()), members));
+  stage = take(DType::uint8, members * part_bytes(std::max(round, floats * size_of(DType::float32))));
 }
 
-void PieceExchange::beside(const SequencePiece& piece, const std::function<void()>& work) const {
-  if (group_ == nullptr) return;
+void PieceExchange::beside(const SequencePiece& piece, const std::function<void(Stream)>& work) const {
+  if (group_ == nullptr) return work(Stream::compute);
   backend_.record(computed_, Stream::compute);
   backend_.wait(kBeside, computed_);
-  work();
+  work(kBeside);
   backend_.record(arrived_[piece.index % 2], kBeside);
 }
 
@@ -69,12 +74,13 @@ void PieceExchange::await(const SequencePiece& piece) const {
 }
 
 void PieceExchange::gather_keys(const SequencePiece& piece, std::int64_t columns) const {
-  beside(piece, [&] {
+  if (group_ == nullptr) return;
+  beside(piece, [&](Stream stream) {
     const Staged staged(buffers_.stage, piece, keys(columns));
-    backend_.copy(staged.in_stage(piece.turn), staged.in_place(piece.turn), kBeside);
-    group_->all_gather(staged.whole, kBeside);
+    backend_.copy(staged.in_stage(piece.turn), staged.in_place(piece.turn), stream);
+    group_->all_gather(staged.whole, stream);
     for (int turn = 0; turn < std::ssize(piece.round); ++turn) {
-      if (turn != piece.turn) backend_.copy(staged.in_place(turn), staged.in_stage(turn), kBeside);
+      if (turn != piece.turn) backend_.copy(staged.in_place(turn), staged.in_stage(turn), stream);
     }
   });
 }
@@ -87,55 +93,72 @@ void PieceExchange::add_key_gradients(const SequencePiece& piece, std::int64_t c
 }
 
 void PieceExchange::reduce_key_gradients(const SequencePiece& piece, std::int64_t columns) const {
-  beside(piece, [&] {
+  if (group_ == nullptr) return;
+  beside(piece, [&](Stream stream) {
     const Staged staged(buffers_.stage, piece, d_key_sums(columns));
     for (int turn = 0; turn < std::ssize(piece.round); ++turn)
-      backend_.copy(staged.in_stage(turn), staged.in_place(turn), kBeside);
-    group_->reduce_scatter(staged.whole, kBeside);
-    backend_.copy(staged.in_place(piece.turn), staged.in_stage(piece.turn), kBeside);
+      backend_.copy(staged.in_stage(turn), staged.in_place(turn), stream);
+    group_->reduce_scatter(staged.whole, stream);
+    backend_.copy(staged.in_place(piece.turn), staged.in_stage(piece.turn), stream);
   });
 }
 
-const float* PieceExchange::state_before(const SequencePiece& piece) const {
-  return state(kBeforePieces + piece.index).row<float>();
+Tensor PieceExchange::summary(const SequencePiece& piece) const { return vector_at(buffers_.summaries, piece.index); }
+
+Tensor PieceExchange::state_before(const SequencePiece& piece) const {
+  return vector_at(buffers_.states, kBeforePieces + piece.index);
 }
 
-/// The member whose turn it is moves the running state to `before` and writes the next one, which all then get.
-void PieceExchange::take_turn(const SequencePiece& piece, int turn, const Tensor& before,
-                              const std::function<void()>& work) const {
-  if (piece.round[turn].count == 0) return;
-  if (turn == piece.turn) backend_.copy(before, state(kRunning), Stream::compute);
-  backend_.zero(state(kRunning), Stream::compute);
-  if (turn == piece.turn) work();
-  sum(state(kRunning));
+Tensor PieceExchange::d_state_after(const SequencePiece& piece) const {
+  return vector_at(buffers_.states, kDAfterEven + piece.index % 2);
 }
 
-void PieceExchange::relay_state(const SequencePiece& piece, const Work& work) const {
-  const Tensor running = state(kRunning);
-  if (piece.starts_segment) {
-    piece.has_prefix ? backend_.copy(running, state(kAfterPrefix), Stream::compute)
-                     : backend_.zero(running, Stream::compute);
-    backend_.zero(state(kDAfterPrefix), Stream::compute);
+/// Every member takes the running state across all of the round's pieces, and keeps it as it was at its own.
+void PieceExchange::cross_round(const SequencePiece& piece, const Relay& relay, bool is_back, Stream stream) const {
+  const Tensor running = relay.state.of(vector_at(buffers_.states, kRunning));
+  const Tensor own_start = relay.state.of(is_back ? d_state_after(piece) : state_before(piece));
+  if (group_ == nullptr) {
+    backend_.copy(own_start, running, stream);
+    if (piece.own().count > 0) relay.cross(running, own_start, piece.own().count, stream);
+    return;
   }
-  for (int turn = 0; turn < std::ssize(piece.round); ++turn) {
-    take_turn(piece, turn, state(kBeforePieces + piece.index),
-              [&] { work({.before = state_before(piece), .after = running.row<float>()}); });
+  const std::int64_t part = part_bytes(relay.summary.count * size_of(DType::float32)) / size_of(DType::float32);
+  const Tensor all = Tensor::dense(buffers_.stage.data, DType::float32, members_ * part);
+  const auto summary_of = [&](int turn) { return all.row_range(piece.member_at(turn) * part, relay.summary.count); };
+  backend_.copy(summary_of(piece.turn), relay.summary.of(summary(piece)), stream);
+  group_->all_gather(all, stream);
+  for (int step = 0; step < members_; ++step) {
+    const int turn = is_back ? members_ - 1 - step : step;
+    if (piece.round[turn].count == 0) continue;
+    if (turn == piece.turn) backend_.copy(own_start, running, stream);
+    relay.cross(summary_of(turn), running, piece.round[turn].count, stream);
+    backend_.copy(running, summary_of(turn).top(running.rows), stream);
   }
-  if (piece.ends_segment && !piece.has_prefix) backend_.copy(state(kAfterPrefix), running, Stream::compute);
 }
 
-void PieceExchange::relay_state_back(const SequencePiece& piece, const Work& work) const {
-  const Tensor running = state(kRunning), of_prefix = state(kDAfterPrefix);
-  if (piece.ends_segment) {
-    if (!piece.has_prefix) backend_.copy(running, of_prefix, Stream::compute);
-    backend_.zero(piece.has_prefix ? running : of_prefix, Stream::compute);
-  }
-  for (auto turn = static_cast<int>(piece.round.size()); turn-- > 0;) {
-    take_turn(piece, turn, state(kDAfter), [&] {
-      work({.before = state_before(piece), .d_after = state(kDAfter).row<float>(), .d_before = running.row<float>()});
-    });
-  }
-  if (piece.starts_segment && piece.has_prefix) backend_.accumulate(of_prefix, running);
+void PieceExchange::relay_state(const SequencePiece& piece, const Relay& relay) const {
+  const auto state = [&](States which) { return relay.state.of(vector_at(buffers_.states, which)); };
+  beside(piece, [&](Stream stream) {
+    if (piece.starts_segment) {
+      piece.has_prefix ? backend_.copy(state(kRunning), state(kAfterPrefix), stream)
+                       : backend_.zero(state(kRunning), stream);
+      backend_.zero(state(kDAfterPrefix), stream);
+    }
+    cross_round(piece, relay, /*is_back=*/false, stream);
+    if (piece.ends_segment && !piece.has_prefix) backend_.copy(state(kAfterPrefix), state(kRunning), stream);
+  });
+}
+
+void PieceExchange::relay_state_back(const SequencePiece& piece, const Relay& relay) const {
+  const auto state = [&](States which) { return relay.state.of(vector_at(buffers_.states, which)); };
+  beside(piece, [&](Stream stream) {
+    if (piece.ends_segment) {
+      if (!piece.has_prefix) backend_.copy(state(kRunning), state(kDAfterPrefix), stream);
+      backend_.zero(state(piece.has_prefix ? kRunning : kDAfterPrefix), stream);
+    }
+    cross_round(piece, relay, /*is_back=*/true, stream);
+    if (piece.starts_segment && piece.has_prefix) backend_.blend(state(kDAfterPrefix), 1, state(kRunning), 1, stream);
+  });
 }
 
 void PieceExchange::sum(const Tensor& values) const {

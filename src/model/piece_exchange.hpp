@@ -27,6 +27,15 @@ class ContextGroup {
 struct PieceNeeds {
   std::int64_t key_columns = 0;  ///< of each token: its keys and values
   std::int64_t state_floats = 0;
+  std::int64_t summary_floats = 0;  ///< a state, and after it whatever else says what a piece does to one
+};
+
+/// A part of a state, and how it crosses a piece in one direction.
+struct Relay {
+  RowRange state, summary;  ///< its floats in each, which start at the same place
+  /// Writes `end`, the state that a piece of so many rows makes of `start`. Where ranks share the sequence, it is
+  /// called for each member's piece, and `end` comes holding that member's summary.
+  std::function<void(const Tensor& end, const Tensor& start, std::int64_t rows, Stream stream)> cross;
 };
 
 /// The layers take turns in these. Without pieces there are none.
@@ -38,6 +47,7 @@ struct PieceBuffers {
   Tensor keys, d_keys;  ///< [whole tokens, key_columns]; the gradient is one piece's
   Tensor d_key_sums;    ///< float32, the same shape
   Tensor states;        ///< float32 [a few and then the pieces, state_floats]
+  Tensor summaries;     ///< float32 [pieces, summary_floats]
   Tensor stage;         ///< bytes, of a collective
   Tensor scores;        ///< float32 [whole scored, kTokenScoreFloats]
   Tensor d_logp;        ///< float32 [whole scored]
@@ -72,13 +82,16 @@ class PieceExchange {
   /// Later work waits for what was last sent for, on behalf of the piece.
   void await(const SequencePiece& piece) const;
 
-  // A state, which goes along a round from member to member. `work` is called in this one's turn, if it has rows.
-  using Work = std::function<void(const Carry&)>;
-  void relay_state(const SequencePiece& piece, const Work& work) const;
+  // A state, which goes from piece to piece. All are float32 vectors.
+  /// Members write their pieces' at the same time, so that none waits for another's work.
+  [[nodiscard]] Tensor summary(const SequencePiece& piece) const;
+  /// Takes the state across the piece's round. Where ranks share that, it sends for their summaries.
+  void relay_state(const SequencePiece& piece, const Relay& relay) const;
   /// Its gradient, in the opposite order of pieces.
-  void relay_state_back(const SequencePiece& piece, const Work& work) const;
-  /// As the last relay_state() of the piece found it.
-  [[nodiscard]] const float* state_before(const SequencePiece& piece) const;
+  void relay_state_back(const SequencePiece& piece, const Relay& relay) const;
+  /// As the piece's last relay found them, once that is awaited.
+  [[nodiscard]] Tensor state_before(const SequencePiece& piece) const;
+  [[nodiscard]] Tensor d_state_after(const SequencePiece& piece) const;
 
   /// Gives every member the same sum of a dense float32 tensor.
   void sum(const Tensor& values) const;
@@ -91,10 +104,9 @@ class PieceExchange {
   static Tensor narrowed(const Tensor& all, std::int64_t columns) {
     return Tensor::dense(all.data, all.type, all.rows, columns);
   }
-  [[nodiscard]] Tensor state(std::int64_t row) const { return buffers_.states.row_range(row, 1); }
-  /// Runs `work` on another stream, after what has been computed so far.
-  void beside(const SequencePiece& piece, const std::function<void()>& work) const;
-  void take_turn(const SequencePiece& piece, int turn, const Tensor& before, const std::function<void()>& work) const;
+  /// Runs `work` after what has been computed so far: on another stream, if there is traffic to hide.
+  void beside(const SequencePiece& piece, const std::function<void(Stream)>& work) const;
+  void cross_round(const SequencePiece& piece, const Relay& relay, bool is_back, Stream stream) const;
 
   Backend& backend_;
   const PieceBuffers& buffers_;

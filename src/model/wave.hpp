@@ -55,6 +55,7 @@ struct SequencePiece {
   std::vector<Segment> reach;  ///< for attention: its queries in the chunk's rows, and all the keys that they see
   Tensor device_reach;
 
+  [[nodiscard]] bool is_shared() const { return round.size() > 1; }
   [[nodiscard]] RowRange own() const { return round[turn]; }
   [[nodiscard]] RowRange all() const {
     return {round.front().first, round.back().first + round.back().count - round.front().first};

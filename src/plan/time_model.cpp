@@ -17,9 +17,10 @@ constexpr double kSm80ExpertRate = 220e12;  // the most that they reach without 
 constexpr double kBusiestRank = 1.2;       // its rows, beside those of a rank with as many experts and an even load
 constexpr double kExchangeLatency = 2e-5;  // seconds
 
-// What pieces cost, both estimated.
+// What pieces cost, all estimated.
 constexpr double kProjectionShare = 0.15;  // of a layer's matmuls, which the backward pass runs once more
 constexpr double kPieceLoss = 0.1;         // of attention's speed
+constexpr double kSummaries = 1.5;         // of a recurrence's work, which ranks that share it do beside that
 
 double bytes_of(const ModelLayout& layout, std::int64_t UnitLayout::*member = &UnitLayout::bytes) {
   std::int64_t sum = 0;
@@ -156,9 +157,8 @@ class Step {
   [[nodiscard]] double pass(const ModelCost& cost, const ForwardWork& work, double layers, double mixers, double head,
                             double gradients = 0) const {
     const double rounded = (job_.fp8.forward ? layers - gradients : 0) + (job_.fp8.backward ? gradients : 0);
-    // Each member of a context group waits while the others move a state on.
-    const double mixing = share_ * work.mixers * (1 + kPieceLoss * cut_) +
-                          cut_ * (layout_.context_ranks() - 1) * tokens_ * cost.mixer_operations;
+    const double summaries = layout_.context_ranks() > 1 ? kSummaries * tokens_ * cost.mixer_operations : 0;
+    const double mixing = share_ * work.mixers * (1 + kPieceLoss * cut_) + cut_ * summaries;
     const double operations = share_ * ((layers - rounded + rounded / kFp8Gain) * work.layers + head * work.head) +
                               mixer_slowdown() * mixers * mixing;
     // LoRA's thin matmuls nearly double the passes over activations.

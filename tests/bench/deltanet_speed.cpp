@@ -24,6 +24,20 @@ void time_case(Backend& gpu, const char* name, std::int64_t key_heads, std::int6
   std::printf("\n");
 }
 
+/// What ranks that share a sequence do beside those: a summary of their own piece, and follow() for each member's.
+void time_summaries(Backend& gpu) {
+  Workbench bench(gpu, DType::bfloat16);
+  const DeltaNetProblem p(bench, {16, 32, 128, 128, 4}, pack_examples({{8192}}), true);
+  const Tensor summary = bench.zeros(DType::float32, p.spec.summary_floats());
+  const Tensor state = bench.zeros(DType::float32, p.spec.state_floats());
+  const double forward = milliseconds(gpu, [&] { p.net->summarize(p.rule(p.qkv), summary); });
+  const double back =
+      milliseconds(gpu, [&] { p.net->summarize_backward(p.rule(p.qkv), p.gradients(p.d_qkv), summary); });
+  std::printf("%-46s %8.3f %8.3f\n", "its summary", forward, back);
+  std::printf("%-46s %8.3f\n", "following a summary",
+              milliseconds(gpu, [&] { p.net->follow(summary, state, Stream::compute); }));
+}
+
 }  // namespace
 }  // namespace dpo::test
 
@@ -41,4 +55,6 @@ int main() {
   time_case(*gpu, "8 x 1,024 tokens, 16 and 32", 16, 32, Examples(8, {1024}));
   time_case(*gpu, "8 pairs of 300 + 400 + 324 tokens, 16 and 32", 16, 32, Examples(8, {300, 400, 324}));
   time_case(*gpu, "1 pair of 4,096 + 2 x 2,048 tokens, 16 and 48", 16, 48, {{4096, 2048, 2048}});
+  time_case(*gpu, "1 piece of 8,192 tokens, 16 and 32", 16, 32, {{8192}});
+  dpo::test::time_summaries(*gpu);
 }

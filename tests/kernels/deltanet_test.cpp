@@ -250,6 +250,49 @@ TEST(GpuDeltaNetCarry, JoinsRunsIntoOneSequence) {
     expect_runs_to_equal_the_whole(*gpu, DType::bfloat16, {2, 4, key_size, 128, 4}, true, 0x1p-5);
 }
 
+/// The state after a run and the gradient before it, from the run's summaries and from its carry.
+void expect_summaries_to_give_the_carry(Backend& backend, DType type, const DeltaNetSpec& spec, bool is_gpu,
+                                        double error) {
+  Workbench bench(backend, type);
+  DeltaNetProblem problem(bench, spec, pack_examples({{70}}), is_gpu);
+  const auto state = [&] { return bench.random(kFloat, spec.state_floats()); };
+  const Tensor before = state(), after = state(), d_after = state(), d_before = state();
+  DeltaRuleInputs inputs = problem.rule(problem.qkv);
+  inputs.segments.carry = {.before = before.row<float>(), .after = after.row<float>()};
+  problem.net->delta_rule(inputs, problem.out);
+  inputs.segments.carry = {before.row<float>(), nullptr, d_after.row<float>(), d_before.row<float>()};
+  problem.net->delta_rule_backward(inputs, problem.gradients(problem.d_qkv));
+
+  const Tensor summary = bench.random(kFloat, spec.summary_floats()), end = summary.top(spec.state_floats());
+  const auto expect_to_follow = [&](const Tensor& start, const Tensor& wanted) {
+    EXPECT_GT(relative_error(bench.floats(end), bench.floats(wanted)), 4 * error) << "the start must matter";
+    problem.net->follow(summary, start, Stream::compute);
+    EXPECT_LT(relative_error(bench.floats(end), bench.floats(wanted)), error)
+        << spec.key_size << " x " << spec.value_size;
+  };
+  problem.net->summarize(problem.rule(problem.qkv), summary);
+  expect_to_follow(before, after);
+  problem.net->summarize_backward(problem.rule(problem.qkv), problem.gradients(problem.d_qkv), summary);
+  expect_to_follow(d_after, d_before);
+}
+
+const std::vector<DeltaNetSpec> kSummarized = {
+    {2, 4, 128, 128, 4}, {1, 3, 128, 64, 4}, {2, 2, 64, 128, 4}, {1, 2, 56, 24, 4}};
+
+TEST(DeltaNet, ASummaryGivesWhatARunMakesOfAnyState) {
+  for (const DeltaNetSpec& spec : kSummarized)
+    expect_summaries_to_give_the_carry(*make_portable_backend(2), kFloat, spec, false, 1e-5);
+}
+
+TEST(GpuDeltaNetCarry, ASummaryGivesWhatARunMakesOfAnyState) {
+  if (std::string why_none; visible_gpus(why_none).empty()) GTEST_SKIP() << "needs a GPU: " << why_none;
+  const auto cpu = make_portable_backend(1), gpu = make_cuda_backend(0);
+  for (const DeltaNetSpec& spec : kSummarized) {
+    expect_summaries_to_give_the_carry(*gpu, kFloat, spec, true, 2e-5);
+    expect_summaries_to_give_the_carry(*gpu, DType::bfloat16, spec, true, 0x1p-6);
+  }
+}
+
 struct GpuCase {
   std::string name;
   DeltaNetSpec spec;

@@ -184,6 +184,24 @@ INSTANTIATE_TEST_SUITE_P(All, FamilyLayouts, testing::Combine(kModes, testing::V
                            return mode_label(std::get<0>(trial.param)) + "_" + label_of(std::get<1>(trial.param));
                          });
 
+class SharedState : public testing::TestWithParam<Mode> {};
+
+/// Some pieces are empty, and all are shorter than the convolution.
+TEST_P(SharedState, CrossesManyLapsOfTinyPieces) {
+  if (const std::string reason = why_not(GetParam()); !reason.empty()) GTEST_SKIP() << reason;
+  const Words work = {"--model_name_or_path", "families/models/qwen3_5",
+                      "--dataset_name",       "data/standard.jsonl",
+                      "--global_batch_size",  "1",
+                      "--max_length",         "48"};
+  for (const char* recomputes : {"true", "false"}) {
+    expect_the_plain_result(GetParam(), work,
+                            {"--context_parallel", "3", "--piece_tokens", "2", "--gradient_checkpointing", recomputes},
+                            3);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(All, SharedState, kModes, [](const auto& trial) { return mode_label(trial.param); });
+
 class Repeats : public testing::TestWithParam<Mode> {};
 
 TEST_P(Repeats, TheSameCommandGivesTheSameBits) {

@@ -64,12 +64,12 @@ class ChunkedRule final : public deltanet::DeltaRule {
       const chunked::Problem problem =
           problem_of(call, workspace, first, std::min(at_once, spec_.key_heads - first), is_backward);
       chunked::prepare(problem, stream_);
-      chunked::scan(problem, Stage::prefixes, stream_);
+      if (!call.wants_carry_only) chunked::scan(problem, Stage::prefixes, stream_);
       if (has_completions) chunked::scan(problem, Stage::completions, stream_);
       if (!is_backward) continue;
       if (has_completions) chunked::scan_back(problem, Stage::completions, stream_);
       chunked::scan_back(problem, Stage::prefixes, stream_);
-      chunked::find_gradients(problem, stream_);
+      if (!call.wants_carry_only) chunked::find_gradients(problem, stream_);
     }
   }
 

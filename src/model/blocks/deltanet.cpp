@@ -64,7 +64,9 @@ class GatedDeltaNet final : public Block {
 
   [[nodiscard]] bool is_mixer() const override { return true; }
   [[nodiscard]] BlockMemory memory(const DecoderShape& shape) const override {
-    return {.workspace = deltanet_bytes(kernel_shape(shape)), .pieces = {.state_floats = spec_.kept_floats()}};
+    return {.workspace = deltanet_bytes(kernel_shape(shape)),
+            .pieces = {.state_floats = spec_.kept_floats(),
+                       .summary_floats = spec_.last_inputs() + spec_.summary_floats()}};
   }
 
   [[nodiscard]] BlockKeeps keeps() const override { return {.sequence_floats = spec_.kept_floats()}; }
@@ -85,24 +87,32 @@ class GatedDeltaNet final : public Block {
     if (call.kept.states) {
       kernel_->advance(convolution(call, {}), call[kConvolved], rule(call, {}),
                        {call.kept.states, call.chunk.kept_slots}, call[kMixed]);
-    } else if (call.chunk.piece && !call.has_passed_on) {
-      call.pieces->relay_state(*call.chunk.piece, mix);
-    } else if (x.rows > 0) {
-      mix(start_of(call));
+    } else if (!call.chunk.piece || call.has_passed_on) {
+      if (x.rows > 0) mix(carry_of(call));
+    } else if (is_shared(call)) {
+      send_summaries(call, *call.chunk.piece);
+    } else {
+      call.pieces->relay_state(*call.chunk.piece, whole_state([&](float* end, const float* start) {
+        mix({start, end});
+      }));
     }
   }
 
-  void forward(const BlockCall& call, const Tensor& /*x*/, const Tensor& out, const Tensor& addend) const override {
+  void forward(const BlockCall& call, const Tensor& x, const Tensor& out, const Tensor& addend) const override {
+    if (is_shared(call) && !call.has_passed_on) {
+      const Carry carry = carry_of(call);
+      if (x.rows > 0) kernel_->delta_rule(rule(call, carry), call[kMixed]);
+    }
     call.linear(kOutput, gate(call), out, addend);
   }
 
   void recompute(const BlockCall& call, const Tensor& x) const override {
     call.linear(kInput, x, {});
-    if (x.rows > 0) kernel_->convolve(convolution(call, start_of(call)), call[kConvolved]);
+    if (x.rows > 0) kernel_->convolve(convolution(call, carry_of(call)), call[kConvolved]);
     call.linear(kOutput, gate(call), {});
   }
 
-  void backward(const BlockCall& call, const Tensor& x, const Tensor& d_out, const Tensor& dx) const override {
+  void backward(const BlockCall& call, const Tensor& x, const Tensor& d_out, const Tensor& /*dx*/) const override {
     const std::int64_t rows = call.output_rows;
     const Tensor& d_values = call[kDValues];
     const Projected d = projected(call[kDProjected]);
@@ -110,14 +120,29 @@ class GatedDeltaNet final : public Block {
     call.backend.zero(d_values.row_range(rows, x.rows - rows), Stream::compute);
     call.backend.glu_backward(gated(call), d_values, d.z, d_values);
     call.backend.normalize_backward(norm(call), d_values, {}, d_values, call.d_weight(kNorm));
-    const Tensor& d_convolved = call[kDConvolved];
+    if (!is_shared(call)) return;
+    const SequencePiece& piece = *call.chunk.piece;
+    const Relay relay = rule_state();
+    call.pieces->await(piece);
+    if (x.rows > 0)
+      kernel_->summarize_backward(rule(call, {}), rule_gradients(call), relay.summary.of(call.pieces->summary(piece)));
+    call.pieces->relay_state_back(piece, relay);
+  }
+
+  void project_backward(const BlockCall& call, const Tensor& x, const Tensor& dx) const override {
     const auto mix_backward = [&](const Carry& carry) {
-      kernel_->delta_rule_backward(
-          rule(call, carry), {d_values, queries_of(d_convolved), keys_of(d_convolved), values_of(d_convolved), d.a, d.b,
-                              call.d_weight(kALog), call.d_weight(kDtBias)});
-      kernel_->convolve_backward(convolution(call, carry), d_convolved, d.qkv, call.d_weight(kConvolution));
+      kernel_->delta_rule_backward(rule(call, carry), rule_gradients(call));
+      convolve_backward(call, carry);
     };
-    call.chunk.piece ? call.pieces->relay_state_back(*call.chunk.piece, mix_backward) : mix_backward({});
+    if (!call.chunk.piece) {
+      mix_backward({});
+    } else if (is_shared(call)) {
+      mix_shared_backward(call, *call.chunk.piece);
+    } else {
+      call.pieces->relay_state_back(*call.chunk.piece, whole_state([&](float* end, const float* start) {
+        mix_backward({.before = carry_of(call).before, .d_after = start, .d_before = end});
+      }));
+    }
     call.linear_backward(kInput, x, call[kDProjected], dx);
   }
 
@@ -145,9 +170,81 @@ class GatedDeltaNet final : public Block {
   [[nodiscard]] Tensor keys_of(const Tensor& qkv) const { return qkv.column_range(keys_, keys_); }
   [[nodiscard]] Tensor values_of(const Tensor& qkv) const { return qkv.column_range(2 * keys_, values_); }
 
-  static Carry start_of(const BlockCall& call) {
-    return {call.chunk.piece ? call.pieces->state_before(*call.chunk.piece) : nullptr};
+  static bool is_shared(const BlockCall& call) { return call.chunk.piece && call.chunk.piece->is_shared(); }
+  /// What the piece has been relayed. Later work waits for it.
+  static Carry carry_of(const BlockCall& call) {
+    const auto& piece = call.chunk.piece;
+    if (!piece) return {};
+    call.pieces->await(*piece);
+    return {.before = call.pieces->state_before(*piece).row<float>(),
+            .d_after = call.pieces->d_state_after(*piece).row<float>()};
   }
+
+  /// On one rank the state crosses a piece in the `work` itself.
+  template <typename Work>
+  [[nodiscard]] Relay whole_state(const Work& work) const {
+    return {.state = {0, spec_.kept_floats()},
+            .cross = [work](const Tensor& end, const Tensor& start, std::int64_t /*rows*/, Stream /*stream*/) {
+              work(end.row<float>(), start.row<float>());
+            }};
+  }
+  [[nodiscard]] Relay rule_state() const {
+    return {{spec_.last_inputs(), spec_.state_floats()},
+            {spec_.last_inputs(), spec_.summary_floats()},
+            [this](const Tensor& end, const Tensor& start, std::int64_t /*rows*/, Stream stream) {
+              kernel_->follow(end, start, stream);
+            }};
+  }
+  /// The convolution's last inputs are the piece's own, unless it is so short that older ones remain.
+  [[nodiscard]] Relay last_inputs(Backend& backend, bool is_back) const {
+    const RowRange all{0, spec_.last_inputs()};
+    return {all, all, [=, this, &backend](const Tensor& end, const Tensor& start, std::int64_t rows, Stream stream) {
+              const std::int64_t gone = rows * spec_.channels();
+              if (gone >= all.count) return;
+              const RowRange older{0, all.count - gone}, newer{gone, older.count};
+              backend.blend((is_back ? newer : older).of(end), 1, (is_back ? older : newer).of(start), 1, stream);
+            }};
+  }
+
+  /// The rule's summary reads the convolution, so the members first wait for each other's last few inputs.
+  void send_summaries(const BlockCall& call, const SequencePiece& piece) const {
+    const Tensor summary = call.pieces->summary(piece);
+    const bool has_rows = call.chunk.tokens > 0;
+    if (has_rows) kernel_->convolve(convolution(call, {.after = summary.row<float>()}), {});
+    call.pieces->relay_state(piece, last_inputs(call.backend, /*is_back=*/false));
+    const Carry carry = carry_of(call);
+    const Relay relay = rule_state();
+    if (has_rows) {
+      kernel_->convolve(convolution(call, carry), call[kConvolved]);
+      kernel_->summarize(rule(call, {}), relay.summary.of(summary));
+    }
+    call.pieces->relay_state(piece, relay);
+  }
+
+  void mix_shared_backward(const BlockCall& call, const SequencePiece& piece) const {
+    const Carry carry = carry_of(call);
+    const bool has_rows = call.chunk.tokens > 0;
+    if (has_rows) {
+      kernel_->delta_rule_backward(rule(call, carry), rule_gradients(call));
+      const Carry own{.before = carry.before, .d_before = call.pieces->summary(piece).row<float>()};
+      kernel_->convolve_backward(convolution(call, own), call[kDConvolved], {}, {});
+    }
+    call.pieces->relay_state_back(piece, last_inputs(call.backend, /*is_back=*/true));
+    call.pieces->await(piece);
+    if (has_rows) convolve_backward(call, carry);
+  }
+
+  void convolve_backward(const BlockCall& call, const Carry& carry) const {
+    kernel_->convolve_backward(convolution(call, carry), call[kDConvolved], projected(call[kDProjected]).qkv,
+                               call.d_weight(kConvolution));
+  }
+  [[nodiscard]] DeltaRuleGradients rule_gradients(const BlockCall& call) const {
+    const Tensor& d_qkv = call[kDConvolved];
+    const Projected d = projected(call[kDProjected]);
+    return {call[kDValues],       queries_of(d_qkv),     keys_of(d_qkv), values_of(d_qkv), d.a, d.b,
+            call.d_weight(kALog), call.d_weight(kDtBias)};
+  }
+
   static SegmentTable segments(const BlockCall& call, const Carry& carry) {
     return {call.chunk.segments, call.chunk.device_segments, carry};
   }
