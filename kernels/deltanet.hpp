@@ -125,11 +125,12 @@ class DeltaNet {
   /// What one segment does to any state, so that it need not wait for the segments before it. The `summary` is float32
   /// [summary_floats()]: the state that the segment makes of zeros, and then each head's transition.
   virtual void summarize(const DeltaRuleInputs& inputs, const Tensor& summary) = 0;
-  /// Turns that summary into the one for the state's gradient, going back. Of the gradients it reads d_out, and spoils
-  /// those that are overwritten.
+  /// Turns that summary, in place and so only once, into the one for the state's gradient. Of the gradients it reads
+  /// d_out, and may leave anything in d_q, d_k, d_v and d_b.
   virtual void summarize_backward(const DeltaRuleInputs& inputs, const DeltaRuleGradients& gradients,
                                   const Tensor& summary) = 0;
-  /// Makes the summary's state the one that follows from `start`, in place of zeros.
+  /// Makes the summary's state the one that follows from `start`, in place of zeros. This alone uses no workspace, and
+  /// so may run on another stream.
   virtual void follow(const Tensor& summary, const Tensor& start, Stream stream) = 0;
 
   /// convolve() into `convolved`, which `inputs` read, and delta_rule(), going on from kept states. Here a segment's

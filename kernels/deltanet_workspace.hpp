@@ -75,7 +75,7 @@ class DeltaRule {
     std::int64_t chunks = 0;  ///< that are listed in the workspace
     Tensor out;
     DeltaRuleGradients gradients;
-    bool wants_carry_only = false;  ///< of a backward
+    bool wants_carry_only = false;  ///< a backward may then skip all but carry.d_before
   };
 
   DeltaRule() = default;

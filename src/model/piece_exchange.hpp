@@ -32,7 +32,7 @@ struct PieceNeeds {
 
 /// A part of a state, and how it crosses a piece in one direction.
 struct Relay {
-  RowRange state, summary;  ///< its floats in each, which start at the same place
+  RowRange state, summary;  ///< its floats in a state; and in a summary, where those come first
   /// Writes `end`, the state that a piece of so many rows makes of `start`. Where ranks share the sequence, it is
   /// called for each member's piece, and `end` comes holding that member's summary.
   std::function<void(const Tensor& end, const Tensor& start, std::int64_t rows, Stream stream)> cross;

@@ -196,7 +196,7 @@ class GatedDeltaNet final : public Block {
             }};
   }
   /// The convolution's last inputs are the piece's own, unless it is so short that older ones remain.
-  [[nodiscard]] Relay last_inputs(Backend& backend, bool is_back) const {
+  [[nodiscard]] Relay convolution_state(Backend& backend, bool is_back) const {
     const RowRange all{0, spec_.last_inputs()};
     return {all, all, [=, this, &backend](const Tensor& end, const Tensor& start, std::int64_t rows, Stream stream) {
               const std::int64_t gone = rows * spec_.channels();
@@ -211,7 +211,7 @@ class GatedDeltaNet final : public Block {
     const Tensor summary = call.pieces->summary(piece);
     const bool has_rows = call.chunk.tokens > 0;
     if (has_rows) kernel_->convolve(convolution(call, {.after = summary.row<float>()}), {});
-    call.pieces->relay_state(piece, last_inputs(call.backend, /*is_back=*/false));
+    call.pieces->relay_state(piece, convolution_state(call.backend, /*is_back=*/false));
     const Carry carry = carry_of(call);
     const Relay relay = rule_state();
     if (has_rows) {
@@ -229,7 +229,7 @@ class GatedDeltaNet final : public Block {
       const Carry own{.before = carry.before, .d_before = call.pieces->summary(piece).row<float>()};
       kernel_->convolve_backward(convolution(call, own), call[kDConvolved], {}, {});
     }
-    call.pieces->relay_state_back(piece, last_inputs(call.backend, /*is_back=*/true));
+    call.pieces->relay_state_back(piece, convolution_state(call.backend, /*is_back=*/true));
     call.pieces->await(piece);
     if (has_rows) convolve_backward(call, carry);
   }
