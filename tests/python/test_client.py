@@ -75,7 +75,9 @@ def test_exit_codes_are_exceptions(tiny, rows, ranks):
 
 def test_an_interrupt_saves_the_run(tiny):
     options = {name: str(value) for name, value in tiny.items()} | {"max_steps": 10**6, "logging_steps": 1, "ranks": 2}
-    code = f"import dpo_hpc; dpo_hpc.train(dataset_name={str(GOLDEN / 'data/chat.jsonl')!r}, **{options!r})"
+    # A shell's background job starts with SIGINT ignored.
+    code = "import dpo_hpc, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    code += f"dpo_hpc.train(dataset_name={str(GOLDEN / 'data/chat.jsonl')!r}, **{options!r})"
     with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE, text=True, process_group=0) as python:
         next(line for line in python.stderr if line.startswith("step"))
         os.killpg(python.pid, signal.SIGINT)  # as a terminal does
